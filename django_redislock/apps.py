@@ -1,0 +1,14 @@
+from django.apps import AppConfig
+from django.core import checks
+from django.utils.translation import gettext_lazy as _
+
+from .checks import check_settings
+
+
+class RedisLockConfig(AppConfig):
+    name = "django_redislock"
+    verbose_name = _("Distributed locks")
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        checks.register(check_settings, "redislock")

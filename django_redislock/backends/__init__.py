@@ -1,0 +1,47 @@
+"""One backend for each process and alias."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.utils.module_loading import import_string
+
+from .. import conf
+from ..exceptions import LockMisconfigured
+from .base import BaseBackend
+
+_backends: dict[str, BaseBackend] = {}
+
+
+def get_backend(alias: str = "default") -> BaseBackend:
+    # A new backend has started nothing, so the loser of a race is simply dropped.
+    return _backends.get(alias) or _backends.setdefault(alias, create_backend(alias))
+
+
+def create_backend(alias: str) -> BaseBackend:
+    config = conf.load(alias)
+    try:
+        backend_class = import_string(config.backend)
+    except ImportError as error:
+        raise LockMisconfigured(
+            f"REDISLOCK[{alias!r}]: BACKEND {config.backend!r} cannot be imported: {error}"
+        ) from error
+    if not (isinstance(backend_class, type) and issubclass(backend_class, BaseBackend)):
+        raise LockMisconfigured(
+            f"REDISLOCK[{alias!r}]: BACKEND {config.backend!r} is not a lock backend. "
+            "Leave it out, and name the cache's alias in CACHE."
+        )
+    return backend_class(config)
+
+
+@receiver(setting_changed)
+def _reset(*, setting: str, **kwargs: Any) -> None:
+    if setting in ("REDISLOCK", "CACHES"):
+        while _backends:
+            _backends.popitem()[1].retire()
+
+
+os.register_at_fork(after_in_child=_backends.clear)

@@ -1,0 +1,49 @@
+"""What the rest of the app asks of a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from ..conf import Config
+from ..info import LockInfo
+from ..ports import Port
+from .ticket import Ticket
+
+
+class BaseBackend(ABC):
+    def __init__(self, config: Config) -> None:
+        """Check the configuration. Open no connection and start no thread."""
+        self.config = config
+
+    @abstractmethod
+    async def acquire(self, ticket: Ticket, give_up_at: float, port: Port) -> None:
+        """Get the ticket granted and keep it renewed. After any error, release it."""
+
+    @abstractmethod
+    def verify(self, ticket: Ticket) -> None:
+        """Renew now, so that `ticket.lost` is up to date."""
+
+    @abstractmethod
+    def share_fence(self, tickets: Sequence[Ticket]) -> None:
+        """Make sure that later grants of all these names exceed their highest fence."""
+
+    @abstractmethod
+    def release(self, ticket: Ticket, rest_until: float = 0) -> bool:
+        """End a ticket in any state, never failing. True if this call ended a grant."""
+
+    @abstractmethod
+    def find_names(self, wanted: Callable[[str], bool]) -> list[str]:
+        """The names that may be taken."""
+
+    @abstractmethod
+    def inspect(self, names: Sequence[str]) -> list[LockInfo]:
+        """Describe those of the names that are taken."""
+
+    @abstractmethod
+    def force_release(self, name: str, holder_id: str) -> bool:
+        """Free the lock, if that holder still has it."""
+
+    @abstractmethod
+    def retire(self) -> None:
+        """Stop threads and close connections, once the last ticket has ended."""

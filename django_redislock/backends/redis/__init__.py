@@ -1,0 +1,3 @@
+from .backend import RedisBackend
+
+__all__ = ["RedisBackend"]

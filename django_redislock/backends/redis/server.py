@@ -1,0 +1,178 @@
+"""Our own connections to one Redis server, made like those of the cache's pool.
+
+The pool itself won't do: application code can exhaust it, `CLOSE_CONNECTION`
+disconnects it, and it may have no timeout.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any, TypeVar
+
+import redis
+from redis import exceptions as redis_errors
+
+from ...exceptions import LockUnavailable
+from ...text import printable
+from .scripts import Script
+
+T = TypeVar("T")
+Connection = Any  # redis-py's connection classes are untyped
+
+TIMEOUT = 2.0
+_CALLER_CONNECTIONS = 8
+
+_OUR_OPTIONS: dict[str, Any] = {
+    "decode_responses": False,
+    "health_check_interval": 0,
+    # Only the protocol knows which requests can be sent twice, and what that means.
+    "retry": None,
+    "retry_on_error": [],
+    "retry_on_timeout": False,
+}
+# Options that would tie a connection to the cache's pool, or let it relax our timeouts.
+_POOL_OPTIONS = ("maint", "orig_", "oss_cluster")
+
+_REDIRECTIONS = (redis_errors.AskError, redis_errors.TryAgainError)
+_NOT_THE_PRIMARY = (redis_errors.ReadOnlyError, redis_errors.ClusterDownError)
+
+
+class Unreachable(LockUnavailable):
+    """A failure that may pass, so that another try makes sense."""
+
+
+class NoReply(Unreachable):
+    """The request was sent, and may have taken effect."""
+
+
+class Redirected(Unreachable):
+    """The keys are on another node of the cluster, or on their way there."""
+
+
+class Line:
+    """One connection, opened on first use and used by one thread at a time."""
+
+    def __init__(self) -> None:
+        self.mutex = threading.Lock()
+        self.connection: Connection = None
+
+
+class Server:
+    def __init__(self, connection_class: type, options: Mapping[str, Any]) -> None:
+        self._connection_class = connection_class
+        self._options = {
+            **{name: v for name, v in options.items() if not name.startswith(_POOL_OPTIONS)},
+            **_OUR_OPTIONS,
+            **bounded_timeouts(options),
+        }
+        self.timeout: float = self._options["socket_timeout"]
+        self.address = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
+        self._lines = [Line() for _ in range(_CALLER_CONNECTIONS)]
+        self._in_turn = itertools.cycle(self._lines)
+        self.keeper_line = Line()  # renewals never queue behind callers
+        self._timed_out_at = 0.0
+        self.closed = False
+
+    def channel_scope(self) -> bytes:
+        """What sets this server's channels apart: pub/sub ignores database numbers."""
+        return b"%d" % int(self._options.get("db") or 0)
+
+    def new_connection(self) -> Connection:
+        return self._connection_class(**self._options)
+
+    def use(self, talk: Callable[[Connection], T], line: Line | None = None, since: float = 0) -> T:
+        """Run `talk` on a connection. `since` is when its caller began to wait."""
+        since = since or monotonic()
+        line = line or self._free_line()
+        with line.mutex:
+            if self._timed_out_at > since:
+                # Else each caller in line would wait out a timeout of its own.
+                raise Unreachable(f"Redis at {self.address} is not answering.")
+            if line.connection is None:
+                line.connection = self._connect()
+            connection = line.connection
+            # Until the talk has ended cleanly, a reply may be left unread on it.
+            line.connection = None
+            try:
+                result = talk(connection)
+            except BaseException as error:
+                connection.disconnect()
+                if isinstance(error, redis.RedisError | OSError):
+                    raise self._explain(error, sent=True) from error
+                raise
+            line.connection = connection
+            return result
+
+    def command(self, *args: Any) -> Any:
+        """Send a command that can safely be sent twice."""
+        try:
+            return self.use(lambda connection: send(connection, args))
+        except NoReply:  # as on a connection that the server closed for being idle
+            return self.use(lambda connection: send(connection, args))
+
+    def close(self) -> None:
+        self.closed = True
+        for line in (*self._lines, self.keeper_line):
+            line.connection = None  # redis-py closes a connection that is dropped
+
+    def _free_line(self) -> Line:
+        for line in self._lines:
+            if not line.mutex.locked():
+                return line
+        return next(self._in_turn)
+
+    def _connect(self) -> Connection:
+        try:
+            connection = self.new_connection()
+            connection.connect()
+        except (redis.RedisError, OSError) as error:
+            raise self._explain(error, sent=False) from error
+        return connection
+
+    def _explain(self, error: Exception, *, sent: bool) -> LockUnavailable:
+        reason = printable(str(error))
+        if isinstance(error, _REDIRECTIONS):
+            return Redirected(f"Redis at {self.address} is moving the lock's slot: {reason}")
+        if isinstance(error, _NOT_THE_PRIMARY):
+            return Unreachable(f"Redis at {self.address} is not a working primary: {reason}")
+        if isinstance(error, redis.ResponseError | redis.AuthenticationError):
+            return LockUnavailable(f"Redis at {self.address} refused: {reason}")
+        if isinstance(error, redis.TimeoutError):
+            self._timed_out_at = monotonic()
+        else:
+            # What broke one connection has probably broken the idle ones too.
+            for line in self._lines:
+                line.connection = None
+        failure = NoReply if sent else Unreachable
+        return failure(f"Redis at {self.address} can't be reached: {reason}")
+
+
+def bounded_timeouts(options: Mapping[str, Any], limit: float = TIMEOUT) -> dict[str, float]:
+    return {
+        name: min(options.get(name) or limit, limit)
+        for name in ("socket_timeout", "socket_connect_timeout")
+    }
+
+
+def send(connection: Connection, args: Sequence[Any], patience: float | None = None) -> Any:
+    connection.send_command(*args)
+    if patience is not None and not connection.can_read(patience):
+        raise redis.TimeoutError(f"no reply in {patience:.2f} s")
+    return connection.read_response()
+
+
+def evaluate(
+    connection: Connection,
+    script: Script,
+    keys: Sequence[bytes],
+    args: Sequence[bytes],
+    patience: float | None = None,
+) -> Any:
+    arguments = (b"%d" % len(keys), *keys, *args)
+    try:
+        return send(connection, (b"EVALSHA", script.sha, *arguments), patience)
+    except redis_errors.NoScriptError:  # EVAL also puts it back in the server's cache
+        return send(connection, (b"EVAL", script.source, *arguments), patience)

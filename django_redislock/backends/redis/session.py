@@ -1,0 +1,197 @@
+"""One process's requests to the scripts, and what each reply means for a ticket."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import math
+import os
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+from ...conf import Config
+from ...exceptions import LockUnavailable
+from ...text import to_bytes
+from ..ticket import Ticket
+from . import scripts
+from .listener import Audience, Listener
+from .server import TIMEOUT, Connection, NoReply, Server, evaluate, send
+from .topology import Shard, Topology
+
+
+class Unacknowledged(LockUnavailable):
+    """Too few replicas confirmed a write. The primary has it all the same."""
+
+
+class Session:
+    """Callers hold the mutex of every ticket that they pass."""
+
+    def __init__(self, config: Config, topology: Topology, audience: Audience) -> None:
+        self.topology = topology
+        self._prefix = to_bytes(config.key_prefix)
+        self._replicas = config.replicas
+        self._audience = audience
+        self._process = secrets.token_hex(10)
+        self._serials = itertools.count(1)
+        self._listeners: dict[Server, Listener] = {}
+
+    def new_id(self) -> str:
+        return f"{self._process}-{next(self._serials)}"
+
+    def channels(self, server: Server) -> bytes:
+        return b"%b%b:" % (self._prefix, server.channel_scope())
+
+    @property
+    def listening(self) -> bool:
+        return all(one.live or server.closed for server, one in list(self._listeners.items()))
+
+    def hang_up(self) -> None:
+        for listener in list(self._listeners.values()):
+            listener.disconnect()
+
+    def ask(self, ticket: Ticket, may_queue: bool, since: float) -> bytes:
+        """Try for the lock. Returns the script's verdict, which is empty after a grant."""
+
+        def request(server: Server) -> Any:
+            listener = self._listener(server)
+            if not listener.live:
+                # A holder that doesn't listen yet would miss a roll call.
+                listener.tried.wait(TIMEOUT)
+            return server.use(lambda connection: talk(connection, listener), None, since)
+
+        def talk(connection: Connection, listener: Listener) -> Any:
+            sent_at = monotonic()
+            described = self._describe(ticket, sent_at, listener.live)
+            reply = evaluate(
+                connection,
+                scripts.ACQUIRE,
+                (shard.prefix, shard.key(ticket.name)),
+                (*_preamble(listener, sent_at), described, b"1" if may_queue else b"0"),
+            )
+            ticket.asked_at = sent_at
+            if not isinstance(reply, int):
+                return reply
+            if self._replicas:
+                self._await_replicas(connection, TIMEOUT / 2)
+            return b"" if ticket.accept(reply, sent_at) else b"recovering"
+
+        shard: Shard = ticket.place
+        try:
+            verdict: bytes = self.topology.route(shard, request)
+        except Unacknowledged:
+            self.unlock(ticket)
+            raise
+        return verdict
+
+    def renew(self, tickets: Sequence[Ticket], patience: float | None = None) -> None:
+        """Renew tickets of one shard. With `patience`, the caller is the keeper."""
+
+        def talk(connection: Connection, listener: Listener) -> tuple[float, bytes]:
+            sent_at = monotonic()
+            keys = [shard.prefix, *(shard.key(ticket.name) for ticket in tickets)]
+            described = [self._describe(ticket, sent_at, listener.live) for ticket in tickets]
+            args = (*_preamble(listener, sent_at), *described)
+            verdicts = evaluate(connection, scripts.RENEW, keys, args, patience)
+            # A renewal that a failover can undo must not move the deadline.
+            if self._replicas and any(ticket.state == "holding" for ticket in tickets):
+                self._await_replicas(connection, min(patience or TIMEOUT, TIMEOUT / 2))
+            return sent_at, verdicts
+
+        shard: Shard = tickets[0].place
+        sent_at, verdicts = self._request(shard, talk, patience)
+        for ticket, verdict in zip(tickets, verdicts, strict=True):
+            stands = verdict == ord("1")
+            if ticket.state == "waiting":
+                ticket.asked_at = sent_at
+                if not stands:
+                    ticket.ring()
+            elif stands and not ticket.lost:
+                ticket.extend(sent_at)
+            elif ticket.state == "resting":
+                ticket.state = "ended"
+            else:
+                ticket.lose()
+
+    def unlock(self, ticket: Ticket, patience: float | None = None, since: float = 0) -> bool:
+        """Returns False only if the ticket had certainly lost its place before."""
+
+        def talk(connection: Connection, listener: Listener) -> Any:
+            now = monotonic()
+            rest = ticket.ends_at - now if ticket.state == "leaving" else 0
+            args = (ticket.id.encode(), b"%d" % ticket.stamp, b"%d" % max(0, math.ceil(rest * 1e3)))
+            keys = (shard.prefix, shard.key(ticket.name))
+            return evaluate(
+                connection, scripts.UNLOCK, keys, (*_preamble(listener, now), *args), patience
+            )
+
+        shard: Shard = ticket.place
+        try:
+            return bool(self._request(shard, talk, patience, since)) or ticket.unanswered
+        except NoReply:
+            ticket.unanswered = True
+            raise
+
+    def answer_roll_call(self, shard: Shard, roll_call: bytes, patience: float) -> None:
+        def talk(connection: Connection, listener: Listener) -> None:
+            args = (*_preamble(listener, monotonic()), roll_call, self._process.encode())
+            evaluate(connection, scripts.ANSWER_ROLL_CALL, (shard.prefix,), args, patience)
+
+        self._request(shard, talk, patience)
+
+    def _request(
+        self,
+        shard: Shard,
+        talk: Callable[[Connection, Listener], Any],
+        patience: float | None,
+        since: float = 0,
+    ) -> Any:
+        def request(server: Server) -> Any:
+            listener = self._listener(server)
+            line = server.keeper_line if patience else None
+            return server.use(lambda connection: talk(connection, listener), line, since)
+
+        return self.topology.route(shard, request)
+
+    def _listener(self, server: Server) -> Listener:
+        if listener := self._listeners.get(server):
+            return listener
+        new = Listener(server, self.channels(server), self._process, self._audience)
+        listener = self._listeners.setdefault(server, new)
+        if listener is new:
+            listener.start()
+        return listener
+
+    def _describe(self, ticket: Ticket, now: float, listening: bool) -> bytes:
+        """The request that `parse_request` in records.lua reads."""
+        ticket.stamp += 1
+        lease = max(1, math.ceil(ticket.lease_from(now) * 1e3))
+        age = int((now - ticket.granted_at) * 1e3) if ticket.fence else 0
+        fence = max(ticket.fence, ticket.fence_floor)
+        about = _about(os.getpid(), ticket.label, ticket.max_hold, listening)
+        return (
+            f"{ticket.id} {ticket.state} {ticket.mode} {lease} {ticket.stamp} {fence} {age} {about}"
+        ).encode()
+
+    def _await_replicas(self, connection: Connection, seconds: float) -> None:
+        """WAIT counts only the writes of its own connection."""
+        seconds = min(seconds, connection.socket_timeout / 2)
+        confirmed = send(connection, ("WAIT", self._replicas, math.ceil(seconds * 1e3)))
+        if confirmed < self._replicas:
+            raise Unacknowledged(
+                f"Only {confirmed} of the {self._replicas} replicas that REPLICAS asks for "
+                "acknowledged the lock."
+            )
+
+
+def _preamble(listener: Listener, now: float) -> tuple[bytes, bytes]:
+    return listener.channels, b"1" if now >= listener.steady_from else b"0"
+
+
+@functools.lru_cache(maxsize=512)
+def _about(pid: int, label: str, max_hold: float | None, listening: bool) -> str:
+    about = [socket.gethostname(), pid, label, max_hold, listening]
+    return json.dumps(about, separators=(",", ":"))

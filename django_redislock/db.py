@@ -1,0 +1,40 @@
+"""Writes that the database itself refuses from a holder who has been overtaken."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from django.db import transaction
+from django.db.models import Q, QuerySet
+
+from .exceptions import InvalidLock, LockLost
+from .scopes import current_lease
+
+
+def fenced_update(queryset: QuerySet[Any], field: str, /, **values: Any) -> int:
+    """Update the rows, and store the current lease's fence in `field`, a `BigIntegerField`.
+
+    Returns the number of rows. If a later holder has written to any of them, it
+    raises `LockLost` and changes none.
+    """
+    lease = current_lease()
+    if lease is None:
+        raise InvalidLock("fenced_update() works only inside a distributed_lock scope.")
+    if field in values:
+        raise InvalidLock(f"fenced_update() writes the fence to {field!r}. Leave it out.")
+    column = queryset.model._meta.get_field(field)
+    if column.get_internal_type() not in ("BigIntegerField", "PositiveBigIntegerField"):
+        raise InvalidLock(f"A fence has 16 digits, so {column} must be a BigIntegerField.")
+
+    # The check below must read where the update wrote, not from a replica.
+    database = queryset.select_for_update().db
+    rows = queryset.using(database)
+    overtaken = Q(**{f"{field}__gt": lease.fence})
+    with transaction.atomic(using=database):
+        count = rows.exclude(overtaken).update(**values, **{field: lease.fence})
+        if rows.filter(overtaken).exists():
+            raise LockLost(
+                f"Lock {lease.name!r} was lost: a later holder has written to these rows.",
+                name=lease.name,
+            )
+    return count

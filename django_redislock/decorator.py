@@ -1,0 +1,179 @@
+"""`distributed_lock` as a decorator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.core.exceptions import SynchronousOnlyOperation
+from django.core.management.base import BaseCommand
+from django.http import StreamingHttpResponse
+
+from .acquisition import acquire
+from .exceptions import InvalidLock, LockBusy
+from .labels import current_task, label_for
+from .lease import Lease
+from .names import Names, name_maker, signature_of
+from .options import Options
+from .ports import ASYNC, BLOCKING, Port, run_blocking
+from .scopes import AsyncScope, Scope, enclosing_hold
+from .sigterm import unwind_on_sigterm
+from .streaming import keep_until_closed
+
+logger = logging.getLogger("django_redislock")
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+Key = Names | Callable[..., Any]
+
+_HTTP_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE")
+
+
+def decorate(target: Any, key: Key, options: Options) -> Any:
+    _refuse_what_cannot_be_locked(target)
+    if isinstance(target, type):
+        target.handle = decorate(target.handle, key, options)  # type: ignore[attr-defined]
+        return target
+
+    locked = _LockedFunction(target, key, options)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return locked.call(args, kwargs)
+
+    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        return await locked.acall(args, kwargs)
+
+    chosen: Any = functools.wraps(target)(async_wrapper if iscoroutinefunction(target) else wrapper)
+    # Celery checks a task's arguments by this, and does not follow __wrapped__.
+    chosen.__signature__ = locked.signature
+    return chosen
+
+
+def _refuse_what_cannot_be_locked(target: Any) -> None:
+    if isinstance(target, staticmethod | classmethod | property):
+        raise InvalidLock(f"Put @distributed_lock below @{type(target).__name__}.")
+    if any(str(vars(cls).get("__module__")).startswith("celery.") for cls in type(target).__mro__):
+        raise InvalidLock("Put @distributed_lock below Celery's task decorator, not above it.")
+    if isinstance(target, type):
+        if not issubclass(target, BaseCommand):
+            raise InvalidLock(
+                f"{target.__name__} is a class, but not a management command. "
+                "Put @distributed_lock on the method that does the work."
+            )
+    elif any(
+        inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        for function in (target, inspect.unwrap(target))
+    ):
+        raise InvalidLock(
+            f"{getattr(target, '__qualname__', target)} is a generator, so its body would run "
+            "after the lock is released. Use `with distributed_lock(...)` inside it."
+        )
+
+
+class _LockedFunction:
+    def __init__(self, function: Callable[..., Any], key: Key, options: Options) -> None:
+        self._function = function
+        self._options = options
+        self._names = name_maker(key, function)
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._path = f"{function.__module__}.{getattr(function, '__qualname__', self._name)}"
+        self.signature = signature_of(function)
+        parameters = list(self.signature.parameters)
+        self._request_at = parameters.index("request") if "request" in parameters else None
+        self._is_method = parameters[:1] == ["self"]
+        # As method_decorator passes it: a partial of the bound method.
+        self._bound_to = getattr(getattr(function, "func", None), "__self__", None)
+
+    def call(self, args: Args, kwargs: Kwargs) -> Any:
+        instance = self._instance(args)
+        if self._name == "dispatch" and getattr(instance, "view_is_async", False):
+            return self.acall(args, kwargs)  # a plain function that returns the coroutine
+        is_command = isinstance(instance, BaseCommand)
+        with unwind_on_sigterm() if is_command else contextlib.nullcontext():
+            result = self._call(args, kwargs)
+        if inspect.iscoroutine(result):  # an async function behind another decorator
+            return self.acall(args, kwargs, result)
+        return result
+
+    def _call(self, args: Args, kwargs: Kwargs) -> Any:
+        names = self._names(args, kwargs)
+        try:
+            lease = run_blocking(self._acquire(names, args, kwargs, BLOCKING))
+        except LockBusy as busy:
+            return self._on_busy(busy, args, kwargs)
+        scope = Scope(lease)
+        try:
+            result = self._function(*args, **kwargs)
+            if isinstance(result, StreamingHttpResponse):
+                scope.lease = keep_until_closed(result, lease)
+            elif inspect.iscoroutine(result):
+                lease._min_hold = 0  # the work has not run yet
+        except BaseException as error:
+            scope.exit(error)
+            raise
+        scope.exit(None)
+        return result
+
+    async def acall(self, args: Args, kwargs: Kwargs, started: Any = None) -> Any:
+        try:
+            names = self._names(args, kwargs)
+        except SynchronousOnlyOperation:  # such as request.user, which loads on first use
+            names = await sync_to_async(self._names)(args, kwargs)
+        try:
+            lease = await self._acquire(names, args, kwargs, ASYNC)
+        except LockBusy as busy:
+            if started:
+                started.close()
+            answer = self._on_busy(busy, args, kwargs)
+            return await answer if inspect.isawaitable(answer) else answer
+        scope = AsyncScope(lease)
+        try:
+            result = await (started or self._function(*args, **kwargs))
+            if isinstance(result, StreamingHttpResponse):
+                scope.lease = await sync_to_async(keep_until_closed)(result, lease)
+        except BaseException as error:
+            await scope.aexit(error)
+            raise
+        await scope.aexit(None)
+        return result
+
+    async def _acquire(self, names: Names, args: Args, kwargs: Kwargs, port: Port) -> Lease:
+        label = self._label(args, kwargs)
+        try:
+            return await acquire(names, self._options, label, port, enclosing_hold)
+        except LockBusy as busy:
+            # Celery sends a retry before the failed run has left its scope.
+            task = current_task()
+            if not (task and task.request.retries and busy.holder and busy.holder.label == label):
+                raise
+        return await acquire(names, self._options._replace(wait=None), label, port, enclosing_hold)
+
+    def _on_busy(self, busy: LockBusy, args: Args, kwargs: Kwargs) -> Any:
+        on_busy = self._options.on_busy
+        if callable(on_busy):
+            return on_busy(busy, *args, **kwargs)
+        if on_busy == "raise":
+            raise busy
+        logger.warning("Skipped %s: %s", self._path, busy)
+        return None
+
+    def _instance(self, args: Args) -> Any:
+        return args[0] if self._is_method and args else self._bound_to
+
+    def _label(self, args: Args, kwargs: Kwargs) -> str:
+        instance = self._instance(args)
+        if isinstance(instance, BaseCommand):
+            return label_for(f"command {type(instance).__module__.rpartition('.')[2]}")
+        label = self._path
+        if instance is not None and not isinstance(instance, type):
+            label = f"{type(instance).__module__}.{type(instance).__qualname__}.{self._name}"
+        if (at := self._request_at) is not None:
+            request = args[at] if at < len(args) else kwargs.get("request")
+            if (method := getattr(request, "method", None)) in _HTTP_METHODS:
+                label = f"{method} {label}"
+        return label_for(label)

@@ -1,0 +1,74 @@
+"""What is known about a lock. Times are seconds by the server's clock; None is unknown."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .text import printable
+
+_HOLDER_JSON = ("id", "host", "pid", "label", "held_for", "expires_in", "fence")
+
+
+@dataclass(frozen=True)
+class HolderInfo:
+    id: str
+    host: str | None = None
+    pid: int | None = None
+    label: str | None = None
+    held_for: float | None = None
+    expires_in: float | None = None
+    fence: int | None = None
+    renewed_ago: float | None = None
+    ttl: float | None = None
+    max_hold: float | None = None
+    alive: bool | None = None
+    resting: bool = False
+    stuck: str | None = None
+
+    def __str__(self) -> str:
+        if self.host is None:
+            return "another program"
+        return printable(f"{self.label} on {self.host} (pid {self.pid})")
+
+
+@dataclass(frozen=True)
+class WaiterInfo:
+    id: str
+    host: str
+    pid: int
+    label: str
+    mode: str
+    waiting_for: float
+
+
+@dataclass(frozen=True)
+class LockInfo:
+    name: str
+    using: str
+    mode: str  # "exclusive", "shared", "semaphore" or "foreign"
+    limit: int | None
+    holders: tuple[HolderInfo, ...]
+    waiters: int
+    queue: tuple[WaiterInfo, ...]
+
+    @property
+    def stuck(self) -> str | None:
+        """Why the lock is stuck, in words, or None."""
+        return next((holder.stuck for holder in self.holders if holder.stuck), None)
+
+    @property
+    def resting(self) -> bool:
+        """The work is done, and only `min_hold` keeps the lock taken."""
+        return bool(self.holders) and all(holder.resting for holder in self.holders)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "mode": self.mode,
+            "waiters": self.waiters,
+            "stuck": self.stuck,
+            "holders": [
+                {field: getattr(holder, field) for field in _HOLDER_JSON} for holder in self.holders
+            ],
+        }

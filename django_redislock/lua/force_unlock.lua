@@ -1,0 +1,28 @@
+-- Take a lock away from one named holder, tell it, and serve the next waiter.
+--   KEYS[2]  the lock's key
+--   ARGV[2]  the holder's id, as inspect.lua gave it
+-- Returns 1, or 0 if that holder does not hold this lock.
+
+local key, id = KEYS[2], ARGV[2]
+work_even_if_memory_is_full()
+load_roll_call()
+
+local lock = open_lock(key, redis.pcall('GET', key))
+local freed = lock.holders == 0 and lock.value and foreign_id(lock) == id
+local holder = find_ticket(lock.first)
+for _ = 1, lock.holders do
+  if holder.id == id then
+    revoke(lock, holder)
+    freed = true
+    break
+  end
+  holder = find_ticket(holder.after)
+end
+
+if freed and lock.holders == 0 then
+  redis.call('DEL', key)
+  lock.value = false
+end
+admit_waiters(lock)
+commit()
+return freed and 1 or 0

@@ -1,0 +1,27 @@
+"""Signals, each sent for one lock name. A receiver that raises is logged and ignored.
+
+All carry `name` and `using`. Times are seconds.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from django.db import close_old_connections
+from django.dispatch import Signal
+
+from .workers import THREAD_PREFIX
+
+lock_acquired = Signal()  # label, fence, waited
+lock_released = Signal()  # label, fence, waited, held
+lock_lost = Signal()  # label, fence, waited, held
+lock_busy = Signal()  # label, holder, waited
+lock_force_released = Signal()  # holder, by
+
+
+def send(signal: Signal, **details: Any) -> None:
+    if signal.send_robust(None, **details) and (
+        threading.current_thread().name.startswith(THREAD_PREFIX)
+    ):
+        close_old_connections()  # no request ever ends on our threads
