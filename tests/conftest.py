@@ -1,0 +1,59 @@
+import contextlib
+
+import pytest
+from django_redis.pool import ConnectionFactory
+
+from .support.children import Child
+from .support.servers import RedisServer, cache_settings
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start_redis(cleanup):
+    return lambda *config, **options: cleanup.enter_context(RedisServer(*config, **options))
+
+
+@pytest.fixture
+def use_redis(settings):
+    """Point the default cache and the locks at a server. `lock` holds REDISLOCK options."""
+
+    def use(location, lock=None, **cache_options):
+        ConnectionFactory._pools.clear()  # kept by URL, and ports come round again
+        settings.CACHES = cache_settings(location, **cache_options)
+        settings.REDISLOCK = {"default": lock or {}}
+
+    return use
+
+
+@pytest.fixture
+def server(start_redis, use_redis):
+    """A new, real Redis server that the locks use."""
+    server = start_redis()
+    use_redis(server.url)
+    return server
+
+
+@pytest.fixture(params=["fakeredis", "redis"])
+def any_backend(request, settings):
+    """Run the test on fakeredis and on a real server."""
+    if request.param == "redis":
+        request.getfixturevalue("server")
+    else:
+        settings.REDISLOCK = {"default": {"BACKEND": "django_redislock.testing.FakeBackend"}}
+
+
+@pytest.fixture
+def spawn(cleanup):
+    """Start a `Child`, which is killed when the test ends."""
+
+    def spawn(function, *args, **more_settings):
+        child = Child(function, *args, **more_settings)
+        cleanup.callback(child.kill)
+        return child
+
+    return spawn

@@ -1,0 +1,92 @@
+"""Real servers on free loopback ports."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from .waiting import wait_until
+
+
+def require(found, what):
+    """Skip without a program. CI sets REQUIRE_SERVERS, which makes that a failure."""
+    if not found:
+        stop = pytest.fail if os.environ.get("REQUIRE_SERVERS") else pytest.skip
+        stop(f"{what} is not installed")
+    return found
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def cache_settings(location, **options):
+    cache = {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": location, "OPTIONS": options}
+    return {"default": cache}
+
+
+class RedisServer:
+    """`config` holds lines of redis.conf."""
+
+    def __init__(self, *config, sentinel=False, port=None):
+        self.program = require(shutil.which("redis-server"), "redis-server")
+        self.folder = Path(tempfile.mkdtemp(prefix="redislock-"))
+        self.config, self.sentinel = config, sentinel
+        for _ in range(5):  # another program may take the port first
+            self.port = port or free_port()
+            self.url = f"redis://127.0.0.1:{self.port}/0"
+            self.client = redis.Redis(
+                "127.0.0.1", self.port, socket_timeout=10, retry=Retry(NoBackoff(), 1), protocol=2
+            )
+            if self.start():
+                return
+        raise RuntimeError((self.folder / "log").read_text())
+
+    def start(self):
+        lines = [f"port {self.port}", "bind 127.0.0.1", f"dir {self.folder}", *self.config]
+        if not self.sentinel:
+            lines.insert(0, 'save ""')
+        (self.folder / "redis.conf").write_text("\n".join(lines) + "\n")
+        command = [self.program, self.folder / "redis.conf", *["--sentinel"] * self.sentinel]
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+        wait_until(lambda: self.process.poll() is not None or self._answers())
+        return self.process.poll() is None
+
+    def _answers(self):
+        try:
+            return self.client.info("server")["process_id"] == self.process.pid
+        except redis.RedisError:
+            return False
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart_empty(self):
+        self.kill()
+        assert self.start()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.kill()
+        self.client.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
