@@ -1,0 +1,72 @@
+"""Race several processes through the shop's checkout, without the lock and with it."""
+
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from threading import Barrier
+
+import django
+from demo_redis import redis_url
+from django.core.management import call_command
+from django.test import Client
+from django.urls import reverse
+
+STOCK = 5
+PROCESSES = 4
+TRIES_EACH = 3
+
+_start_line: Barrier
+
+
+def main() -> None:
+    with redis_url() as url, tempfile.TemporaryDirectory() as folder:
+        os.environ.update(
+            DJANGO_SETTINGS_MODULE="config.settings",
+            REDIS_URL=url,
+            SHOP_DATABASE=os.path.join(folder, "shop.sqlite3"),
+        )
+        django.setup()
+        call_command("migrate", verbosity=0)
+        race_for_the_stock()
+
+
+def race_for_the_stock() -> None:
+    print(f"\n{PROCESSES} processes each try {TRIES_EACH} times to buy one of {STOCK} teapots.\n")
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(PROCESSES, context, _prepare, (context.Barrier(PROCESSES),)) as pool:
+        _race(pool, "Without the lock", "checkout-unlocked")
+        sold = _race(pool, "With the lock", "checkout")
+    if sold != STOCK:
+        sys.exit(f"The locked checkout should have sold exactly {STOCK}.")
+
+
+def _race(pool: ProcessPoolExecutor, title: str, view: str) -> int:
+    from shop.models import Product  # models need django.setup() first
+
+    product = Product.objects.create(name="Teapot", stock=STOCK)
+    list(pool.map(_buy, [reverse(view, args=[product.pk])] * PROCESSES))
+    sold = product.orders.count()
+    print(f"  {title + ':':<17} {sold:>2} sold, {max(sold - STOCK, 0)} oversold", flush=True)
+    return sold
+
+
+def _prepare(start_line: Barrier) -> None:
+    global _start_line
+    _start_line = start_line
+    django.setup()
+    logging.getLogger("django.request").setLevel(logging.ERROR)  # "sold out" is expected
+
+
+def _buy(path: str) -> None:
+    client = Client(headers={"host": "localhost"})
+    client.get(path)  # refused, but it loads the views, so that nobody starts late
+    _start_line.wait(timeout=60)
+    for _ in range(TRIES_EACH):
+        client.post(path)
+
+
+if __name__ == "__main__":
+    main()
