@@ -1,0 +1,35 @@
+-- Beat's state: one hash without expiry. docs/celery.md describes its layout.
+--
+-- Every script of this folder starts with this file, and is called with:
+--   KEYS[1]  the hash
+
+local STATE = KEYS[1]
+local FORMAT = '1'
+
+local clock = redis.call('TIME')
+local now_us = clock[1] * 1000000 + clock[2]
+
+-- The epoch changes whenever the hash is made anew, which is how beats notice a loss.
+local format, epoch = unpack(redis.call('HMGET', STATE, 'format', 'epoch'))
+if format and format ~= FORMAT then
+  error("beat's state has format " .. format .. ', and this release knows ' .. FORMAT)
+end
+
+-- Returns a record's rank, the time until which it is kept, and the rest as text.
+local function parse(record)
+  local rank, keep_until, rest = string.match(record, '^(%S+) (%d+) (.*)')
+  return tonumber(rank), tonumber(keep_until), rest
+end
+
+local function is_record(field)
+  return string.sub(field, 1, 1) == '['
+end
+
+local function line(field, record)
+  return field .. '\t' .. record
+end
+
+-- False if the server refuses: an ACL user may have no channels.
+local function announce(channel, lines)
+  return type(redis.pcall('PUBLISH', channel, table.concat(lines, '\n'))) == 'number'
+end
