@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .text import printable
@@ -30,6 +31,10 @@ class HolderInfo:
         if self.host is None:
             return "another program"
         return printable(f"{self.label} on {self.host} (pid {self.pid})")
+
+    def matches(self, text: str) -> bool:
+        """Whether the text is part of its id, label, host or pid, in any case."""
+        return text.casefold() in f"{self.id} {self}".casefold()
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,10 @@ class LockInfo:
     def resting(self) -> bool:
         """The work is done, and only `min_hold` keeps the lock taken."""
         return bool(self.holders) and all(holder.resting for holder in self.holders)
+
+    def with_holders(self, wanted: Callable[[HolderInfo], object]) -> LockInfo:
+        """The same lock, with only some of its holders."""
+        return replace(self, holders=tuple(filter(wanted, self.holders)))
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import time
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -10,52 +12,99 @@ from django.utils.translation import gettext as _
 
 from . import signals
 from .backends import get_backend
+from .exceptions import InvalidLock, LockUnavailable
 from .info import HolderInfo, LockInfo
 from .text import printable
 
 logger = logging.getLogger("django_redislock")
 
+# A live process that has lost its subscription renews at least twice a second.
+_SIGN_OF_LIFE = 0.7
+
 
 def list_locks(pattern: str = "*", *, using: str = "default") -> list[LockInfo]:
     """The locks whose name is `pattern` or matches it as a glob: stuck ones first, then by name."""
-    backend = get_backend(using)
-    names = backend.find_names(lambda name: name == pattern or fnmatchcase(name, pattern))
-    locks = [_diagnose(lock, backend.config.stuck_after) for lock in backend.inspect(names)]
-    return sorted(locks, key=lambda lock: (not lock.stuck, lock.name))
+    _check_text("pattern", pattern)
+    names = get_backend(using).find_names(lambda n: n == pattern or fnmatchcase(n, pattern))
+    return get_locks(names, using=using)
 
 
 def get_lock(name: str, *, using: str = "default") -> LockInfo | None:
     """One lock by its exact name, or None if it is free."""
+    _check_text("name", name)
+    return next(iter(get_locks([name], using=using)), None)
+
+
+def get_locks(names: Iterable[str], *, using: str = "default") -> list[LockInfo]:
+    """Those of the names that are taken: stuck ones first, then by name."""
     backend = get_backend(using)
-    found = backend.inspect([name] if name else [])
-    return _diagnose(found[0], backend.config.stuck_after) if found else None
+    locks = {lock.name: lock for lock in backend.inspect([name for name in names if name])}
+    silent = [(name, h.id) for name, lock in locks.items() for h in lock.holders if _is_silent(h)]
+    if silent:
+        # A dropped connection looks like a death at first, so look twice.
+        time.sleep(_SIGN_OF_LIFE)
+        suspects = [locks.pop(name).name for name in dict(silent)]
+        locks.update((lock.name, lock) for lock in backend.inspect(suspects))
+    silent_before = {holder_id for _name, holder_id in silent}
+    found = [_diagnose(lock, silent_before, backend.config.stuck_after) for lock in locks.values()]
+    return sorted(found, key=stuck_first)
+
+
+def stuck_first(lock: LockInfo) -> tuple[bool, str]:
+    return not lock.stuck, lock.name
 
 
 def force_release(
-    name: str, holder: str | None = None, *, using: str = "default", by: str | None = None
+    name: str,
+    holder: str | Collection[str] | None = None,
+    *,
+    using: str = "default",
+    by: str | None = None,
 ) -> list[HolderInfo]:
-    """Take a lock from the holder with that id, or from all who hold it now.
+    """Take a lock from the holder with that id (or those ids), or from all who hold it now.
 
     Returns those who lost it. A newer holder is never touched. `by` names the
     operator, for the log and the signal.
     """
-    lock = get_lock(name, using=using)
+    _check_text("name", name)
     backend = get_backend(using)
+    holders = [one for lock in backend.inspect([name] if name else []) for one in lock.holders]
+    if holder is not None:
+        ids = {holder} if isinstance(holder, str) else set(holder)
+        holders = [one for one in holders if one.id in ids]
+    who = printable(by or "a program")
     freed = []
-    for shown in lock.holders if lock else ():
-        if holder in (None, shown.id) and backend.force_release(name, shown.id):
-            freed.append(shown)
-            who = printable(by or "a program")
-            logger.warning("Lock %r was taken from %s by %s.", name, shown, who)
-            signals.send(signals.lock_force_released, name=name, using=using, holder=shown, by=by)
+    for one in holders:
+        try:
+            if not backend.force_release(name, one.id):
+                continue
+        except LockUnavailable:
+            logger.warning("Lock %r may have been taken from %s by %s.", name, one, who)
+            raise
+        freed.append(one)
+        logger.warning("Lock %r was taken from %s by %s.", name, one, who)
+        signals.send(signals.lock_force_released, name=name, using=using, holder=one, by=by)
     return freed
 
 
-def _diagnose(lock: LockInfo, stuck_after: float) -> LockInfo:
-    reasons = [_why_stuck(holder, stuck_after) for holder in lock.holders]
-    if not any(reasons):
-        return lock
-    holders = (replace(h, stuck=reason) for h, reason in zip(lock.holders, reasons, strict=True))
+def _check_text(what: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise InvalidLock(f"A lock's {what} must be text, not {type(value).__name__}.")
+
+
+def _is_silent(holder: HolderInfo) -> bool:
+    return holder.alive is False and not holder.resting
+
+
+def _diagnose(lock: LockInfo, silent_before: set[str], stuck_after: float) -> LockInfo:
+    holders = []
+    for holder in lock.holders:
+        if _is_silent(holder) and (
+            holder.id not in silent_before or (holder.renewed_ago or 0) < _SIGN_OF_LIFE
+        ):
+            holder = replace(holder, alive=None)
+        reason = _why_stuck(holder, stuck_after)
+        holders.append(replace(holder, stuck=reason) if reason else holder)
     return replace(lock, holders=tuple(holders))
 
 

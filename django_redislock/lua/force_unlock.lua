@@ -7,8 +7,8 @@ local key, id = KEYS[2], ARGV[2]
 work_even_if_memory_is_full()
 load_roll_call()
 
-local lock = open_lock(key, redis.pcall('GET', key))
-local freed = lock.holders == 0 and lock.value and foreign_id(lock) == id
+local lock = open_any_key(key)
+local freed = foreign_id(lock) == id
 local holder = find_ticket(lock.first)
 for _ = 1, lock.holders do
   if holder.id == id then
@@ -20,7 +20,7 @@ for _ = 1, lock.holders do
 end
 
 if freed and lock.holders == 0 then
-  redis.call('DEL', key)
+  redis.call('UNLINK', key)  -- another program's value may be large
   lock.value = false
 end
 admit_waiters(lock)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...conf import Config
@@ -16,10 +17,10 @@ from ...info import HolderInfo, LockInfo, WaiterInfo
 from ...text import from_bytes, to_bytes
 from ..ticket import EXCLUSIVE, SHARED
 from . import scripts
-from .server import Server, Unreachable, evaluate
+from .server import TIMEOUT, NoReply, Server, Unreachable, evaluate
 from .topology import Shard, Topology
 
-_SCAN_STEP = 2000
+_SCAN_STEP = 1000
 _BATCH = 100
 _LOCK_FIELD = b"lock "
 
@@ -93,6 +94,48 @@ def parse_holder(detail: bytes) -> HolderInfo:
     return _Record.parse(line, int(now)).as_holder()
 
 
+@dataclass
+class _Reading:
+    """What inspect.lua says about one lock."""
+
+    name: str
+    key_expires_in: float | None
+    size: int
+    foreign_id: str | None
+    complete: bool
+    records: list[_Record]
+
+    @classmethod
+    def parse(cls, name: str, text: bytes, now: int) -> _Reading:
+        head, *lines = text.decode().split("\n")
+        key_ttl, size, foreign_id, ending = head.split()
+        return cls(
+            name,
+            int(key_ttl) / 1000 if int(key_ttl) >= 0 else None,
+            int(size),
+            None if foreign_id == "-" else foreign_id,
+            ending == "end",
+            [_Record.parse(line, now) for line in lines],
+        )
+
+    def as_lock(self, alias: str, alive: dict[str, bool]) -> LockInfo | None:
+        live = [record for record in self.records if record.expires_in >= 0]
+        held = [record for record in live if record.state != "waiting"]
+        queue = tuple(record.as_waiter() for record in live if record.state == "waiting")
+        if self.foreign_id:
+            holder = HolderInfo(self.foreign_id, expires_in=self.key_expires_in)
+            return LockInfo(self.name, alias, "foreign", None, (holder,), len(queue), queue)
+        if not held:
+            return None
+        expires = self.key_expires_in is not None
+        holders = tuple(
+            record.as_holder(alive.get(record.process) if record.listening else None, expires)
+            for record in held
+        )
+        limit = int(held[0].mode) if held[0].mode.isdecimal() else None
+        return LockInfo(self.name, alias, held[0].mode_name, limit, holders, len(queue), queue)
+
+
 class Listing:
     def __init__(
         self, config: Config, topology: Topology, channels: Callable[[Server], bytes]
@@ -102,91 +145,95 @@ class Listing:
         self._channels = channels
 
     def find_names(self, wanted: Callable[[str], bool]) -> list[str]:
-        names: set[str] = set()
         self._topology.refresh()
-        for server, shards in self._topology.by_server().items():
-            # The keyspace has other programs' keys, and the registries have evicted locks.
-            pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._topology.common_prefix) + b"*"
-            keys = set(_scan(server, ("SCAN",), pattern))
-            for shard in shards:
-                if shard.prefix in keys or self._call_roll(server, shard):
-                    fields = list(_scan(server, ("HSCAN", shard.prefix), _LOCK_FIELD + b"*"))
-                    keys.update(field.removeprefix(_LOCK_FIELD) for field in fields[::2])
-            names.update(from_bytes(self._topology.name_in(key)) for key in keys)
+        self._await_recovery(self._topology.shards)
+        # The registries have locks whose key was evicted, and the keyspace other programs' keys.
+        keys: set[bytes] = set()
+        for shard in self._topology.shards:
+            keys.update(self._registered_keys(shard))
+        pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._topology.common_prefix) + b"*"
+        for server in self._topology.by_server():
+            keys.update(_scan(server, ("SCAN",), pattern))
+        names = {from_bytes(self._topology.name_in(key)) for key in keys}
         return [name for name in names if name and wanted(name)]
-
-    def _call_roll(self, server: Server, shard: Shard) -> bool:
-        """After a flush, holders are unknown until somebody asks them. True if we did."""
-        if len(self._topology.shards) > 1 or server.command("EXISTS", shard.prefix):
-            return False
-        try:
-            if not server.command(
-                "PUBLISH", self._channels(server) + b"all", b"roll 0 " + shard.prefix
-            ):
-                return False
-        except LockUnavailable:  # no right to publish
-            return False
-        for _ in range(50):
-            exists, calling = server.command("HMGET", shard.prefix, "format", "roll")
-            if exists and not calling:
-                break
-            time.sleep(0.01)
-        return True
 
     def inspect(self, names: Sequence[str]) -> list[LockInfo]:
         by_shard: dict[Shard, list[str]] = defaultdict(list)
         for name in names:
             by_shard[self._topology.shard_for(name)].append(name)
-        locks = []
-        for shard, pending in by_shard.items():
-            listeners: dict[str, bool | None] = {}
-            done = 0
-            while done < len(pending):
-                batch = pending[done : done + _BATCH]
-                now, *texts = self._run(shard, scripts.INSPECT, batch)
-                for name, text in zip(batch, texts, strict=False):
-                    if lock := self._describe(shard, name, text.decode(), now, listeners):
-                        locks.append(lock)
-                done += len(texts)
-        return locks
+        self._await_recovery(by_shard)
+        readings = [one for shard, some in by_shard.items() for one in self._read(shard, some)]
+        processes = {r.process for one in readings for r in one.records if r.listening}
+        alive = self._find_listeners(processes, by_shard)
+        return [lock for one in readings if (lock := one.as_lock(self._alias, alive))]
 
     def force_release(self, name: str, holder_id: str) -> bool:
         shard = self._topology.shard_for(name)
-        return bool(self._run(shard, scripts.FORCE_UNLOCK, [name], to_bytes(holder_id)))
-
-    def _describe(
-        self, shard: Shard, name: str, text: str, now: int, listeners: dict[str, bool | None]
-    ) -> LockInfo | None:
-        head, *lines = text.split("\n")
-        key_ttl, waiters, foreign_id = head.split()
-        expires = int(key_ttl) >= 0
-        records = [_Record.parse(line, now) for line in lines]
-        held = [record for record in records if record.state != "waiting"]
-        waiting = [record for record in records if record.state == "waiting"]
-        queue = tuple(record.as_waiter() for record in waiting if record.expires_in >= 0)
-        count = int(waiters) - (len(waiting) - len(queue))
-        if foreign_id != "-":
-            holder = HolderInfo(foreign_id, expires_in=int(key_ttl) / 1000 if expires else None)
-            return LockInfo(name, self._alias, "foreign", None, (holder,), count, queue)
-        if not held:
-            return None
-        for record in held:
-            if record.listening and record.process not in listeners:
-                listeners[record.process] = self._is_listening(shard, record.process)
-        holders = tuple(
-            record.as_holder(listeners[record.process] if record.listening else None, expires)
-            for record in held
-        )
-        limit = int(held[0].mode) if held[0].mode.isdecimal() else None
-        return LockInfo(name, self._alias, held[0].mode_name, limit, holders, count, queue)
-
-    def _is_listening(self, shard: Shard, process: str) -> bool | None:
-        server = self._topology.server_for(shard)
+        request = (shard, scripts.FORCE_UNLOCK, [name], to_bytes(holder_id))
         try:
-            reply = server.command("PUBSUB", "NUMSUB", self._channels(server) + process.encode())
-        except LockUnavailable:
-            return None
-        return bool(reply[1])
+            return bool(self._run(*request))
+        except Unreachable as error:
+            # If only the reply was lost, the second try finds the work done.
+            return bool(self._run(*request)) or isinstance(error, NoReply)
+
+    def _await_recovery(self, shards: Iterable[Shard]) -> None:
+        """After a flush, a held lock looks free until its holder has put it back."""
+        give_up_at = time.monotonic() + TIMEOUT
+        while shards := [shard for shard in shards if self._look(shard, [])[1]]:
+            if time.monotonic() > give_up_at:
+                return
+            time.sleep(0.02)
+
+    def _registered_keys(self, shard: Shard) -> list[bytes]:
+        def request(server: Server) -> list[bytes]:
+            return list(_scan(server, ("HSCAN", shard.prefix), _LOCK_FIELD + b"*"))[::2]
+
+        return [field.removeprefix(_LOCK_FIELD) for field in self._topology.route(shard, request)]
+
+    def _read(self, shard: Shard, names: Sequence[str]) -> Iterator[_Reading]:
+        done = 0
+        while done < len(names):
+            batch = names[done : done + _BATCH]
+            now, _, *texts = self._look(shard, batch)
+            for name, text in zip(batch, texts, strict=False):
+                reading = _Reading.parse(name, text, now)
+                yield reading if reading.complete else self._read_on(shard, reading)
+            done += len(texts)
+
+    def _read_on(self, shard: Shard, start: _Reading) -> _Reading:
+        """The rest of a lock with more tickets than one call takes."""
+        records = {record.id: record for record in start.records}
+        page, allowance = start, 2 * start.size  # a busy queue could be followed for ever
+        while not page.complete and allowance > 0:
+            seen = [record.id.encode() for record in reversed(page.records)]
+            now, _, text = self._look(shard, [start.name], *seen)
+            page = _Reading.parse(start.name, text, now)
+            records.update((record.id, record) for record in page.records)
+            allowance -= len(page.records)
+        return replace(start, records=list(records.values()))
+
+    def _find_listeners(self, processes: set[str], shards: Iterable[Shard]) -> dict[str, bool]:
+        """Whether each process has a subscription. Those that can't be told are left out."""
+        found: dict[str, bool] = {}
+        # A holder learns only at its next renewal that its lock has moved to another server.
+        nearest = [self._topology.server_for(shard) for shard in shards]
+        for server in dict.fromkeys([*nearest, *self._topology.by_server()]):
+            missing = [process for process in processes if process not in found]
+            try:
+                for start in range(0, len(missing), _BATCH):
+                    batch = missing[start : start + _BATCH]
+                    channels = [self._channels(server) + process.encode() for process in batch]
+                    counts = server.command("PUBSUB", "NUMSUB", *channels)[1::2]
+                    found.update(dict.fromkeys(itertools.compress(batch, counts), True))
+            except LockUnavailable:
+                return found
+        return dict.fromkeys(processes, False) | found
+
+    def _look(self, shard: Shard, names: Sequence[str], *seen: bytes) -> Any:
+        try:
+            return self._run(shard, scripts.INSPECT, names, *seen)
+        except Unreachable:  # as on a connection that the server closed for being idle
+            return self._run(shard, scripts.INSPECT, names, *seen)
 
     def _run(self, shard: Shard, script: scripts.Script, names: Sequence[str], *args: bytes) -> Any:
         keys = [shard.prefix, *map(shard.key, names)]
@@ -195,10 +242,7 @@ class Listing:
             all_args = (self._channels(server), *args)
             return server.use(lambda connection: evaluate(connection, script, keys, all_args))
 
-        try:
-            return self._topology.route(shard, request)
-        except Unreachable:
-            return self._topology.route(shard, request)
+        return self._topology.route(shard, request)
 
 
 def _scan(server: Server, command: tuple[Any, ...], pattern: bytes) -> Iterator[bytes]:

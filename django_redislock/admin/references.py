@@ -1,0 +1,46 @@
+"""Locks in links and forms. A name may have anything in it, so it travels as plain ASCII."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+from urllib.parse import quote, unquote_to_bytes, urlencode
+
+from django.core.exceptions import BadRequest
+from django.http import QueryDict
+
+from ..info import LockInfo
+from ..text import from_bytes, to_bytes
+
+
+class Shown(NamedTuple):
+    """A lock with the holders that were on the operator's screen."""
+
+    using: str
+    name: str
+    holder_ids: list[str]
+
+
+def to_field(locks: Iterable[LockInfo]) -> str:
+    return json.dumps([(lock.using, lock.name, [h.id for h in lock.holders]) for lock in locks])
+
+
+def from_fields(values: Iterable[str]) -> list[Shown]:
+    try:
+        locks = [Shown(*one) for value in values for one in json.loads(value)]
+        if all(isinstance(text, str) for using, name, ids in locks for text in (using, name, *ids)):
+            return locks
+    except (TypeError, ValueError):
+        pass
+    raise BadRequest("The selection of locks can't be read.")
+
+
+def to_query(lock: LockInfo) -> str:
+    # Quoted twice, because Django replaces bytes that are not UTF-8.
+    return urlencode({"using": lock.using, "name": quote(to_bytes(lock.name), safe=":")}, safe=":")
+
+
+def from_query(query: QueryDict) -> tuple[str, str]:
+    """The alias and the name."""
+    return query.get("using", "default"), from_bytes(unquote_to_bytes(query.get("name", "")))

@@ -1,0 +1,41 @@
+"""Tables for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from django.core.management.base import BaseCommand
+
+from .. import display
+from ..info import LockInfo
+from ..text import printable
+
+_WIDEST_COLUMN = 72  # a longer cell pushes its own row out, and not the whole table
+
+
+def table(rows: Iterable[Sequence[object]]) -> list[str]:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def write_locks(
+    command: BaseCommand, locks: Iterable[LockInfo], most_holders: int | None = None
+) -> None:
+    """One row for each holder."""
+    rows: list[Sequence[object]] = [
+        ("NAME", "MODE", "HOLDER", "HELD", "EXPIRES", "WAITERS", "STATE")
+    ]
+    styles: list[Callable[..., str]] = [command.style.SQL_TABLE]
+    for lock in locks:
+        holders = display.by_urgency(lock)[:most_holders]
+        for holder in holders:
+            times = (display.duration(holder.held_for), display.expiry(holder))
+            who, state = display.who(holder), display.state(holder)
+            rows.append((lock.name, display.mode(lock), who, *times, lock.waiters, state))
+            styles.append(command.style.ERROR if holder.stuck else str)
+        if more := len(lock.holders) - len(holders):
+            rows.append(("", "", f"and {more} more", "", "", "", ""))
+            styles.append(str)
+    for line, style in zip(table(rows), styles, strict=True):
+        command.stdout.write(style(line))

@@ -1,0 +1,94 @@
+from __future__ import annotations
+
+import getpass
+import os
+import socket
+from argparse import ArgumentParser, Namespace
+
+from django.core.management.base import BaseCommand, CommandError
+
+from ... import display
+from ...info import LockInfo
+from ...inspection import force_release, list_locks
+from ...text import printable
+from ..lookup import find_lock
+from ..output import write_locks
+
+HELP = "Take a lock from its holder. It shows what it will free, and asks first."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("name", nargs="?", metavar="NAME", help="The lock's exact name.")
+    add("--holder", metavar="ID", help="Only the holder with this id, as `show` prints it.")
+    add("--stuck", action="store_true", help="Only stuck holders: of NAME, or of every lock.")
+    add("--dry-run", action="store_true", help="Show what would be freed, and stop.")
+    add("--noinput", "--no-input", action="store_false", dest="interactive", help="Don't ask.")
+
+
+def handle(command: BaseCommand, options: Namespace) -> None:
+    locks = _choose(options)
+    if not locks:
+        command.stdout.write("Nothing is stuck.")
+        return
+    write_locks(command, locks)
+    if options.dry_run:
+        command.stdout.write("This is a dry run, so nothing was released.")
+        return
+    if options.interactive:
+        _confirm(command, locks)
+    freed = sum(_release(command, lock) for lock in locks)
+    if not freed and not options.stuck:
+        raise CommandError("Nothing was released: the holder that was shown has left.")
+
+
+def _choose(options: Namespace) -> list[LockInfo]:
+    """The locks to free, each with only the holders that are to lose it."""
+    if options.name is not None:
+        locks = [find_lock(options.name, options.using)]
+    elif options.stuck and options.holder is None:
+        locks = list_locks(using=options.using)
+    else:
+        raise CommandError("Give a lock's NAME, or --stuck alone for all that are.", returncode=2)
+    if options.holder is not None:
+        locks = [locks[0].with_holders(lambda holder: holder.id == options.holder)]
+        if not locks[0].holders:
+            raise CommandError(
+                f"Nothing was released: {options.holder!r} does not hold {locks[0].name!r}. "
+                "`redislock show` gives the ids of those who do."
+            )
+    if options.stuck:
+        return [lock.with_holders(lambda holder: holder.stuck) for lock in locks if lock.stuck]
+    return locks
+
+
+def _confirm(command: BaseCommand, locks: list[LockInfo]) -> None:
+    warning = "A holder that is still working will be told, but may overlap with the next one."
+    command.stdout.write(command.style.WARNING(warning))
+    count = sum(len(lock.holders) for lock in locks)
+    try:
+        answer = input(f"Release {'this holder' if count == 1 else f'these {count}'}? [y/N] ")
+    except EOFError:
+        raise CommandError("Nobody answered, so nothing was released. Use --noinput.") from None
+    if answer.strip().lower() not in ("y", "yes"):
+        raise CommandError("Nothing was released.")
+
+
+def _release(command: BaseCommand, lock: LockInfo) -> int:
+    shown = [holder.id for holder in lock.holders]
+    freed = {one.id for one in force_release(lock.name, shown, using=lock.using, by=_operator())}
+    for holder in lock.holders:
+        name, who = printable(lock.name), display.who(holder)
+        if holder.id in freed:
+            command.stdout.write(command.style.SUCCESS(f"Released {name} from {who}."))
+        else:
+            command.stdout.write(f"Left {name} alone: {who} no longer holds it.")
+    return len(freed)
+
+
+def _operator() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = f"uid {os.getuid()}"
+    return f"{user} on {socket.gethostname()}"
