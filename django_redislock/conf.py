@@ -37,16 +37,19 @@ class Config:
 
 def configured() -> Mapping[str, Mapping[str, Any]]:
     """Each alias with its options, as they are written in the settings."""
-    aliases = getattr(settings, "REDISLOCK", None) or {"default": {}}
+    aliases = getattr(settings, "REDISLOCK", None)
+    if aliases in (None, {}):
+        return {"default": {}}
     if not isinstance(aliases, Mapping):
         raise LockMisconfigured(
             f'REDISLOCK must be a dict such as {{"default": {{"TTL": 30}}}}, not {aliases!r}.'
         )
     for alias, options in aliases.items():
         if not isinstance(options, Mapping):
+            option = alias if alias in DEFAULTS else "TTL"
             raise LockMisconfigured(
                 f"REDISLOCK[{alias!r}] must be a dict. Like CACHES, the setting maps aliases to "
-                f'options: write REDISLOCK = {{"default": {{{alias!r}: ...}}}}.'
+                f'options: write REDISLOCK = {{"default": {{"{option}": ...}}}}.'
             )
     return aliases
 

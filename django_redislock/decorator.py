@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
@@ -18,12 +19,12 @@ from .acquisition import acquire
 from .exceptions import InvalidLock, LockBusy
 from .labels import current_task, label_for
 from .lease import Lease
-from .names import Names, name_maker, signature_of
+from .names import Names, bound_method_in, name_maker, signature_of
 from .options import Options
 from .ports import ASYNC, BLOCKING, Port, run_blocking
 from .scopes import AsyncScope, Scope, enclosing_hold
 from .sigterm import unwind_on_sigterm
-from .streaming import keep_until_closed
+from .streaming import current_request, keep_until_closed
 
 logger = logging.getLogger("django_redislock")
 
@@ -32,6 +33,7 @@ Kwargs = Mapping[str, Any]
 Key = Names | Callable[..., Any]
 
 _HTTP_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE")
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
 def decorate(target: Any, key: Key, options: Options) -> Any:
@@ -50,7 +52,9 @@ def decorate(target: Any, key: Key, options: Options) -> Any:
 
     chosen: Any = functools.wraps(target)(async_wrapper if iscoroutinefunction(target) else wrapper)
     # Celery checks a task's arguments by this, and does not follow __wrapped__.
-    chosen.__signature__ = locked.signature
+    # method_decorator would copy that of its stand-in function onto the real method.
+    if locked.signature != _ANY_ARGUMENTS:
+        chosen.__signature__ = locked.signature
     return chosen
 
 
@@ -86,40 +90,54 @@ class _LockedFunction:
         parameters = list(self.signature.parameters)
         self._request_at = parameters.index("request") if "request" in parameters else None
         self._is_method = parameters[:1] == ["self"]
-        # As method_decorator passes it: a partial of the bound method.
-        self._bound_to = getattr(getattr(function, "func", None), "__self__", None)
+        self._wraps_async = iscoroutinefunction(inspect.unwrap(function))
+        self._bound_to = getattr(bound_method_in(function), "__self__", None)
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
         instance = self._instance(args)
-        if self._name == "dispatch" and getattr(instance, "view_is_async", False):
-            return self.acall(args, kwargs)  # a plain function that returns the coroutine
-        is_command = isinstance(instance, BaseCommand)
-        with unwind_on_sigterm() if is_command else contextlib.nullcontext():
-            result = self._call(args, kwargs)
-        if inspect.iscoroutine(result):  # an async function behind another decorator
-            return self.acall(args, kwargs, result)
-        return result
+        if self._returns_coroutine(instance):
+            return self.acall(args, kwargs)
+        with contextlib.ExitStack() as command:
+            if isinstance(instance, BaseCommand):
+                command.enter_context(unwind_on_sigterm())
+                command.enter_context(_errors_in_one_line())
+            names = self._names(args, kwargs)
+            try:
+                lease = run_blocking(self._acquire(names, args, kwargs, BLOCKING))
+            except LockBusy as busy:
+                command.close()  # a skip raises nothing, so its log line is all there is
+                return self._on_busy(busy, args, kwargs)
+            return self._run(lease, args, kwargs)
 
-    def _call(self, args: Args, kwargs: Kwargs) -> Any:
-        names = self._names(args, kwargs)
-        try:
-            lease = run_blocking(self._acquire(names, args, kwargs, BLOCKING))
-        except LockBusy as busy:
-            return self._on_busy(busy, args, kwargs)
+    def _returns_coroutine(self, instance: Any) -> bool:
+        """Whether this plain function is known to pass on a coroutine, before it is called."""
+        if self._name == "dispatch" and getattr(instance, "view_is_async", False):
+            return True
+        # Off the event loop, the wrapper may be one that runs the coroutine to its end.
+        return self._wraps_async and _on_event_loop()
+
+    def _run(self, lease: Lease, args: Args, kwargs: Kwargs) -> Any:
         scope = Scope(lease)
         try:
             result = self._function(*args, **kwargs)
             if isinstance(result, StreamingHttpResponse):
-                scope.lease = keep_until_closed(result, lease)
-            elif inspect.iscoroutine(result):
-                lease._min_hold = 0  # the work has not run yet
+                scope.lease = keep_until_closed(result, lease, current_request())
+            elif inspect.iscoroutine(result):  # the work has not run yet, so lock it when it does
+                lease._min_hold = 0
+                result = self._await_locked(result, args, kwargs)
         except BaseException as error:
             scope.exit(error)
             raise
         scope.exit(None)
         return result
 
-    async def acall(self, args: Args, kwargs: Kwargs, started: Any = None) -> Any:
+    async def _await_locked(
+        self, work: Coroutine[Any, Any, Any], args: Args, kwargs: Kwargs
+    ) -> Any:
+        with contextlib.closing(work):  # it never starts if the lock can't be had
+            return await self.acall(args, kwargs, work)
+
+    async def acall(self, args: Args, kwargs: Kwargs, work: Any = None) -> Any:
         try:
             names = self._names(args, kwargs)
         except SynchronousOnlyOperation:  # such as request.user, which loads on first use
@@ -127,15 +145,13 @@ class _LockedFunction:
         try:
             lease = await self._acquire(names, args, kwargs, ASYNC)
         except LockBusy as busy:
-            if started:
-                started.close()
-            answer = self._on_busy(busy, args, kwargs)
-            return await answer if inspect.isawaitable(answer) else answer
+            return await _resolve(self._on_busy(busy, args, kwargs))
         scope = AsyncScope(lease)
         try:
-            result = await (started or self._function(*args, **kwargs))
+            result = await _resolve(work or self._function(*args, **kwargs))
             if isinstance(result, StreamingHttpResponse):
-                scope.lease = await sync_to_async(keep_until_closed)(result, lease)
+                request = await sync_to_async(current_request)()
+                scope.lease = keep_until_closed(result, lease, request)
         except BaseException as error:
             await scope.aexit(error)
             raise
@@ -163,7 +179,10 @@ class _LockedFunction:
         return None
 
     def _instance(self, args: Args) -> Any:
-        return args[0] if self._is_method and args else self._bound_to
+        # Django's @no_translations hides the signature of a command's handle().
+        if args and (self._is_method or issubclass(type(args[0]), BaseCommand)):
+            return args[0]
+        return self._bound_to
 
     def _label(self, args: Args, kwargs: Kwargs) -> str:
         instance = self._instance(args)
@@ -177,3 +196,27 @@ class _LockedFunction:
             if (method := getattr(request, "method", None)) in _HTTP_METHODS:
                 label = f"{method} {label}"
         return label_for(label)
+
+
+async def _resolve(result: Any) -> Any:
+    """A plain function, such as a mixin's `dispatch`, may answer at once or with a coroutine."""
+    return await result if inspect.isawaitable(result) else result
+
+
+def _on_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _errors_in_one_line() -> Iterator[None]:
+    """Where no handler is configured, logging would print each error a second time."""
+    handler = logging.NullHandler()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

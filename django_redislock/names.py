@@ -6,7 +6,8 @@ import functools
 import inspect
 import re
 import string
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from types import MethodType
 from typing import Any
 
 from django.db.models import Model
@@ -18,14 +19,16 @@ Names = tuple[str, ...]
 NameMaker = Callable[[Sequence[Any], Mapping[str, Any]], Names]
 
 MAX_NAME_BYTES = 1024
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+[>,;]")
+_FIELD = re.compile(r"[^.[]*(\.[^.[]+|\[[^]]+\])*")
+_VIEW_SIGNATURE = inspect.signature(lambda request, *args, **kwargs: None)
 
 
 def check_names(key: object) -> Names:
     """Names in the order in which every caller takes them, which rules out deadlock."""
     if isinstance(key, str):
         return (_check_name(key),)
-    if not isinstance(key, list | tuple | set | frozenset):
+    if not isinstance(key, Sequence | Set) or isinstance(key, bytes):
         raise InvalidLock(f"A lock's key must be text or a list of texts, not {_kind(key)}.")
     if not key:
         raise InvalidLock("The list of lock names is empty. Give at least one.")
@@ -54,7 +57,8 @@ def name_maker(key: Names | Callable[..., Any], function: Callable[..., Any]) ->
     if callable(key):
         return lambda args, kwargs: check_names(key(*args, **kwargs))
 
-    signature, bound = signature_of(function), _bound_instance(function)
+    signature, method = signature_of(function), bound_method_in(function)
+    bound = {"self": method.__self__} if method else {}
     parameters = signature.parameters
     var_keyword = next((p.name for p in parameters.values() if p.kind is p.VAR_KEYWORD), None)
     fields = {field for template in key for field in _fields(template)}
@@ -81,21 +85,29 @@ def name_maker(key: Names | Callable[..., Any], function: Callable[..., Any]) ->
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    # method_decorator passes a partial that claims the signature of the unbound method.
-    if isinstance(function, functools.partial) and _bound_instance(function):
-        return inspect.signature(function.func)
-    return inspect.signature(function)
+    """The signature that calls really have, where Django's wrappers claim one with `self`."""
+    signature = inspect.signature(function)
+    if "self" not in signature.parameters:
+        return signature
+    if method := bound_method_in(function):
+        return inspect.signature(method)
+    # as_view() copies the attributes of a decorated dispatch().
+    return _VIEW_SIGNATURE if hasattr(function, "view_class") else signature
 
 
-def _bound_instance(function: Callable[..., Any]) -> dict[str, Any]:
-    if isinstance(function, functools.partial) and not (function.args or function.keywords):
-        function = function.func
-    return {"self": function.__self__} if inspect.ismethod(function) else {}
+def bound_method_in(function: Callable[..., Any]) -> MethodType | None:
+    """Look through decorators, and through the partial that method_decorator passes."""
+    inner = inspect.unwrap(function, stop=lambda f: isinstance(f, functools.partial | MethodType))
+    if isinstance(inner, functools.partial) and not (inner.args or inner.keywords):
+        inner = inner.func
+    return inner if isinstance(inner, MethodType) else None
 
 
 def _fields(template: str) -> Iterator[str]:
     try:
         parts = list(_FORMATTER.parse(template))
+        if bad := [field for _, field, _, _ in parts if field and not _FIELD.fullmatch(field)]:
+            raise ValueError(f"{{{bad[0]}}} is not a name followed by .attribute or [item]")
     except ValueError as error:
         raise InvalidLock(
             f"The key {template!r} is not a valid template: {error}. "
@@ -124,6 +136,24 @@ class _Formatter(string.Formatter):
             ) from error
         return _same_in_every_process(field_name, value), used
 
+    def convert_field(self, value: Any, conversion: str | None) -> Any:
+        text = super().convert_field(value, conversion)
+        if conversion and not isinstance(value, str) and _ADDRESS.search(text):
+            raise InvalidLock(
+                f"The lock's key uses !{conversion} on {_kind(value)}, which gives an address "
+                f"that differs between processes. Leave !{conversion} out."
+            )
+        return text
+
+    def format_field(self, value: Any, format_spec: str) -> Any:
+        try:
+            return super().format_field(value, format_spec)
+        except (TypeError, ValueError) as error:
+            raise InvalidLock(
+                f"The lock's key has the format {format_spec!r}, which does not suit "
+                f"{_kind(value)} ({error}). Correct the format, or leave it out."
+            ) from error
+
 
 _FORMATTER = _Formatter()
 
@@ -136,9 +166,18 @@ def _same_in_every_process(field: str, value: Any) -> Any:
             raise InvalidLock(f"{{{field}}} is an unsaved {value._meta.label}. Save it first.")
         # A proxy is the same row, so it must be the same lock.
         return f"{(value._meta.concrete_model or value)._meta.label}:{value.pk}"
-    if isinstance(value, set | frozenset) or _ADDRESS.search(str(value)):
+    if _has_set(value) or _ADDRESS.search(str(value)):
         raise InvalidLock(
             f"{{{field}}} is {_kind(value)}, whose text differs between processes, so they would "
             f"not exclude each other. Use a stable attribute, as in {{{field}.id}}, or a callable."
         )
     return value
+
+
+def _has_set(value: object) -> bool:
+    """A set's order depends on the process's hash seed."""
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return any(map(_has_set, value))
+    return isinstance(value, set | frozenset)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -38,8 +39,11 @@ def check_options(
         if on_busy != "skip" and not callable(on_busy):
             raise InvalidLock(f"on_busy must be 'raise', 'skip' or a callable, not {on_busy!r}.")
         wait = 0 if wait is None else wait
-    if type(until_commit) is not bool or type(shared) is not bool:
-        raise InvalidLock("until_commit and shared must each be True or False.")
+        if wait == math.inf:
+            raise InvalidLock("With wait=math.inf, on_busy would never apply. Use one of them.")
+    for name, flag in (("until_commit", until_commit), ("shared", shared)):
+        if not isinstance(flag, bool):
+            raise InvalidLock(f"{name} must be True or False, not {flag!r}.")
     if not isinstance(using, str):
         raise InvalidLock(f"using must be an alias in REDISLOCK, not {using!r}.")
     least = 0.0 if min_hold is None else to_seconds("min_hold", min_hold)

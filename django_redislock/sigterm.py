@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -22,8 +23,16 @@ def unwind_on_sigterm() -> Iterator[None]:
     try:
         yield
     finally:
-        if signal.getsignal(signal.SIGTERM) is _exit:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _restore_default()
+
+
+def _restore_default() -> None:
+    if signal.getsignal(signal.SIGTERM) is _exit:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+# A forked child holds no lock, and must not unwind its parent's stack.
+os.register_at_fork(after_in_child=_restore_default)
 
 
 def _exit(number: int, frame: FrameType | None) -> None:

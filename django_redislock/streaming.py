@@ -9,7 +9,7 @@ from typing import Any
 
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
-from django.core.signals import request_finished
+from django.core.signals import request_finished, request_started
 from django.dispatch import receiver
 from django.http import StreamingHttpResponse
 
@@ -17,26 +17,63 @@ from . import workers
 from .lease import Lease
 from .scopes import AsyncScope, Scope
 
-_request_thread = threading.local()
+_this_thread = threading.local()
 
 
-def keep_until_closed(response: StreamingHttpResponse, lease: Lease) -> Lease:
+class Request:
+    """Lives as long as a server's request, to end the streams that Django doesn't close.
+
+    Django never closes a response that middleware replaced. Under ASGI it doesn't even
+    report the end of a request whose sending failed, but the request's thread then ends.
+    """
+
+    def __init__(self) -> None:
+        self.streams: list[_Stream] = []
+
+
+def current_request() -> Request | None:
+    """Call it on the thread that runs the request's sync code."""
+    return getattr(_this_thread, "request", None)
+
+
+@receiver(request_started)
+def _begin_request(sender: Any, **kwargs: Any) -> None:
+    if _is_server(sender):
+        _this_thread.request = Request()
+
+
+@receiver(request_finished)
+def _end_request(sender: Any, **kwargs: Any) -> None:
+    if _is_server(sender) and (request := vars(_this_thread).pop("request", None)):
+        for stream in request.streams:
+            stream.close()
+
+
+def _is_server(handler: Any) -> bool:
+    # The test client is left out: it has several responses open on one thread.
+    return isinstance(handler, type) and issubclass(handler, WSGIHandler | ASGIHandler)
+
+
+def keep_until_closed(
+    response: StreamingHttpResponse, lease: Lease, request: Request | None
+) -> Lease:
     """Give the lease to the response. Returns a twin, for the view's own scope to end."""
+    if not lease._to_end:  # the view has released it, so as to stream without it
+        return lease
     twin = Lease(0, lease._until_commit, lease._to_end)
     stream_class = _AsyncStream if response.is_async else _SyncStream
     stream = stream_class(response.streaming_content, lease)
     response.streaming_content = stream  # the response will call its close()
-    vars(_request_thread).setdefault("streams", weakref.WeakSet()).add(stream)
+    if request:
+        request.streams.append(stream)
+    weakref.finalize(request or stream, _end_on_worker, lease).atexit = False
     return twin
 
 
-@receiver(request_finished)
-def _close_abandoned(sender: Any, **kwargs: Any) -> None:
-    """Django never closes a response that middleware replaced, or whose client left."""
-    # The test client is left out: it has several responses open on one thread.
-    if isinstance(sender, type) and issubclass(sender, WSGIHandler | ASGIHandler):
-        for stream in list(vars(_request_thread).pop("streams", ())):
-            stream.close()
+def _end_on_worker(lease: Lease) -> None:
+    # The collector may run on any thread, the event loop's included.
+    if lease._to_end:
+        workers.calls.submit(lease._end, False, False)
 
 
 class _Stream:
@@ -44,17 +81,9 @@ class _Stream:
         self._chunks = chunks
         self._lease = lease
         self._complete = False
-        self._if_dropped = weakref.finalize(self, _end_on_worker, lease)
-        self._if_dropped.atexit = False
 
     def close(self) -> None:
-        if self._if_dropped.detach():
-            self._lease._end(self._complete)
-
-
-def _end_on_worker(lease: Lease) -> None:
-    # The collector may run on any thread, the event loop's included.
-    workers.calls.submit(lease._end, False, False)
+        self._lease._end(self._complete)
 
 
 class _SyncStream(_Stream, Iterator[bytes]):

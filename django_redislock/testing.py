@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Collection, Iterator
+from importlib.util import find_spec
+from time import monotonic
 
 import redis
 from django.test import override_settings
@@ -12,7 +15,7 @@ from . import conf
 from .backends import get_backend
 from .backends.redis import RedisBackend
 from .backends.redis.topology import FixedServers, Topology
-from .exceptions import InvalidLock
+from .exceptions import InvalidLock, LockMisconfigured
 from .hold import Hold
 from .lease import Lease
 from .names import check_names
@@ -26,35 +29,53 @@ __all__ = ["FakeBackend", "fake_locks", "held_elsewhere", "lose_lease"]
 class FakeBackend(RedisBackend):
     """The real backend and its Lua, on a fakeredis server inside this process."""
 
+    def __init__(self, config: conf.Config) -> None:
+        super().__init__(dataclasses.replace(config, replicas=0))  # it has none to wait for
+
     def make_topology(self) -> Topology:
+        if not (find_spec("fakeredis") and find_spec("lupa")):
+            raise LockMisconfigured(
+                "FakeBackend needs fakeredis with Lua: pip install 'django-redislock[testing]'."
+            )
         import fakeredis
 
         client: redis.Redis = fakeredis.FakeRedis(server=fakeredis.FakeServer())
         return FixedServers(self.config.key_prefix, {"": client.connection_pool})
 
 
-@contextlib.contextmanager
-def fake_locks() -> Iterator[None]:
-    """Put every alias on a new, empty `FakeBackend`. Works as a decorator too."""
-    backend = {"BACKEND": f"{__name__}.FakeBackend"}
-    aliases = {alias: {**options, **backend} for alias, options in conf.configured().items()}
-    with override_settings(REDISLOCK=aliases):
-        yield
+def fake_locks(**options: object) -> override_settings:
+    """Put every alias on a new, empty `FakeBackend`, with settings such as `WAIT=0`.
+
+    Use it like `override_settings`: in `with`, on a test or on a test class.
+    """
+    changes = {**options, "BACKEND": f"{__name__}.FakeBackend"}
+    return override_settings(
+        REDISLOCK={alias: {**given, **changes} for alias, given in conf.configured().items()}
+    )
 
 
 @contextlib.contextmanager
 def held_elsewhere(
-    name: str, *, shared: bool = False, limit: int | None = None, using: str = "default"
+    key: str | Collection[str],
+    *,
+    shared: bool = False,
+    limit: int | None = None,
+    using: str = "default",
 ) -> Iterator[None]:
-    """Hold a lock as another process would: nothing re-enters it, and no signal is sent."""
+    """Hold locks as another process would: nothing re-enters them, and no signal is sent."""
     mode = check_options(None, 0, "raise", None, None, False, shared, limit, using).mode
     backend = get_backend(using)
-    hold = _QuietHold(backend, check_names(name)[0], mode, backend.config.ttl, None, "elsewhere")
+    holds = [
+        _QuietHold(backend, name, mode, backend.config.ttl, None, "elsewhere")
+        for name in check_names(key)
+    ]
     try:
-        run_blocking(backend.acquire(hold.ticket, 0, BLOCKING))
+        for hold in holds:
+            run_blocking(backend.acquire(hold.ticket, monotonic(), BLOCKING))
         yield
     finally:
-        backend.release(hold.ticket)
+        for hold in holds:
+            backend.release(hold.ticket)
 
 
 class _QuietHold(Hold):
@@ -67,6 +88,8 @@ def lose_lease(lease: Lease | None = None) -> None:
     lease = lease or current_lease()
     if lease is None:
         raise InvalidLock("There is no current lease. Call this inside a scope, or pass a lease.")
+    if not isinstance(lease, Lease):
+        raise InvalidLock(f"lose_lease() takes a Lease, or nothing, not {lease!r}.")
     for hold in lease._holds:
         hold.ticket.mark_lost()
         hold.report_loss()

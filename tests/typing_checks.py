@@ -1,0 +1,46 @@
+"""What a type checker must see. mypy checks this file, and nothing runs it.
+
+Strict mypy reports an ignore that is not needed, so each one asserts an error.
+"""
+
+from datetime import timedelta
+
+from django.core.management import BaseCommand
+from typing_extensions import assert_type
+
+from django_redislock import Lease, current_lease, distributed_lock
+
+
+@distributed_lock("order:{pk}", ttl=timedelta(minutes=1), wait=0.5)
+def function(pk: int, *, note: str = "") -> bytes:
+    return note.encode() * pk
+
+
+@distributed_lock(lambda pk: [f"order:{pk}", "stock"])
+async def coroutine(pk: int) -> str:
+    return str(pk)
+
+
+@distributed_lock("nightly")
+class Command(BaseCommand):
+    @distributed_lock("step:{number}")
+    def step(self, number: int) -> float:
+        return number / 2
+
+
+async def callers() -> None:
+    assert_type(function(1, note="x"), bytes)
+    assert_type(await coroutine(1), str)
+    assert_type(Command().step(1), float)
+    function("1")  # type: ignore[arg-type]
+    await coroutine()  # type: ignore[call-arg]
+    Command().step("1")  # type: ignore[arg-type]
+    distributed_lock("a", on_busy="ignore")  # type: ignore[arg-type]
+
+    with distributed_lock("a") as lease:
+        assert_type(lease, Lease)
+    async with distributed_lock("a") as lease:
+        assert_type(lease.fence, int)
+    assert_type(distributed_lock("a").acquire(), Lease)
+    assert_type(await distributed_lock("a").aacquire(), Lease)
+    assert_type(current_lease(), Lease | None)
