@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from django.db import transaction
+from django.db import connections, transaction
 from django.db.models import Q, QuerySet
 
 from .exceptions import InvalidLock, LockLost
@@ -31,6 +31,7 @@ def fenced_update(queryset: QuerySet[Any], field: str, /, **values: Any) -> int:
     rows = queryset.using(database)
     overtaken = Q(**{f"{field}__gt": lease.fence})
     with transaction.atomic(using=database):
+        _wait_for_other_writers(rows, field)
         count = rows.exclude(overtaken).update(**values, **{field: lease.fence})
         if rows.filter(overtaken).exists():
             raise LockLost(
@@ -38,3 +39,16 @@ def fenced_update(queryset: QuerySet[Any], field: str, /, **values: Any) -> int:
                 name=lease.name,
             )
     return count
+
+
+def _wait_for_other_writers(rows: QuerySet[Any], field: str) -> None:
+    """Lock the rows, so that the update sees the fence of a write that is still committing.
+
+    With a join, Django moves the update's condition into a subquery, and PostgreSQL
+    doesn't evaluate that again after waiting for a row.
+    """
+    features = connections[rows.db].features
+    if features.has_select_for_update:
+        same_rows = rows.model._base_manager.using(rows.db).filter(pk__in=rows.values("pk"))
+        locking = same_rows.select_for_update(no_key=features.has_select_for_no_key_update)
+        list(locking.order_by("pk").values_list(field))

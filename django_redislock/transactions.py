@@ -4,12 +4,14 @@ Django has no rollback hook, but it drops a commit hook exactly when the work th
 the hook belongs to is rolled back. So the hook's finalizer serves as one.
 
 This is the only module that reads a database connection's undocumented state:
-`atomic_blocks`, `commit_on_exit` and `run_on_commit`.
+`atomic_blocks`, `closed_in_transaction`, `commit_on_exit`, `needs_rollback` and
+`run_on_commit`.
 """
 
 from __future__ import annotations
 
 import copy
+import gc
 import os
 import sys
 import threading
@@ -18,6 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
@@ -43,6 +46,17 @@ def track(connection: Connection, **kwargs: Any) -> None:
     _all_threads[id(connection)] = connection
 
 
+def _track_earlier_connections() -> None:
+    """For a program that imports us late. Django lists only the calling thread's connections."""
+    if BaseDatabaseWrapper.__subclasses__():  # else there can be none, so spare the search
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), BaseDatabaseWrapper):  # isinstance wakes lazy objects
+                track(candidate)
+
+
+_track_earlier_connections()
+
+
 def open_in_this_thread() -> list[Connection]:
     return [c for c in connections.all(initialized_only=True) if _first_block(c) is not None]
 
@@ -65,6 +79,8 @@ def kept_in_this_thread(backend: BaseBackend, name: str) -> Hold | None:
 def keep(hold: Hold, connection: Connection, min_hold: float) -> bool:
     if not connection.commit_on_exit:
         return False  # autocommit is off, and Django doesn't report a manual commit
+    if connection.closed_in_transaction:
+        return False  # the transaction is over, and Django would never drop the hook
     key, thread = (hold.backend, hold.ticket.name), threading.get_ident()
 
     def end(committed: bool) -> None:
@@ -88,7 +104,9 @@ def keep(hold: Hold, connection: Connection, min_hold: float) -> bool:
         if not hasattr(blocks[first], "redislock_copy"):
             blocks[first] = copy.copy(blocks[first])
             blocks[first].redislock_copy = True
-        weakref.finalize(blocks[first], lambda: end(sys.exc_info()[0] is None))
+        weakref.finalize(
+            blocks[first], lambda: end(sys.exc_info()[0] is None and not connection.needs_rollback)
+        )
     else:
         connection.on_commit(_Hook(end))
         # First in line: a hook that raises can't strand the lock, and a task that
