@@ -1,5 +1,6 @@
 """Race several processes through the shop's checkout, without the lock and with it."""
 
+import argparse
 import logging
 import multiprocessing
 import os
@@ -22,6 +23,9 @@ _start_line: Barrier
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", choices=["checkout", "beat"], help="run just one part")
+    only = parser.parse_args().only
     with redis_url() as url, tempfile.TemporaryDirectory() as folder:
         os.environ.update(
             DJANGO_SETTINGS_MODULE="config.settings",
@@ -30,7 +34,8 @@ def main() -> None:
         )
         django.setup()
         call_command("migrate", verbosity=0)
-        race_for_the_stock()
+        if only != "beat":
+            race_for_the_stock()
 
 
 def race_for_the_stock() -> None:
