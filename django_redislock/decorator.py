@@ -24,7 +24,7 @@ from .options import Options
 from .ports import ASYNC, BLOCKING, Port, run_blocking
 from .scopes import AsyncScope, Scope, enclosing_hold
 from .sigterm import unwind_on_sigterm
-from .streaming import current_request, keep_until_closed
+from .streaming import keep_until_closed, requests_of_this_thread
 
 logger = logging.getLogger("django_redislock")
 
@@ -121,7 +121,7 @@ class _LockedFunction:
         try:
             result = self._function(*args, **kwargs)
             if isinstance(result, StreamingHttpResponse):
-                scope.lease = keep_until_closed(result, lease, current_request())
+                scope.lease = keep_until_closed(result, lease, requests_of_this_thread())
             elif inspect.iscoroutine(result):  # the work has not run yet, so lock it when it does
                 lease._min_hold = 0
                 result = self._await_locked(result, args, kwargs)
@@ -150,8 +150,8 @@ class _LockedFunction:
         try:
             result = await _resolve(work or self._function(*args, **kwargs))
             if isinstance(result, StreamingHttpResponse):
-                request = await sync_to_async(current_request)()
-                scope.lease = keep_until_closed(result, lease, request)
+                requests = await sync_to_async(requests_of_this_thread)()
+                scope.lease = keep_until_closed(result, lease, requests)
         except BaseException as error:
             await scope.aexit(error)
             raise

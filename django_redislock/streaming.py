@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 from django.core.handlers.asgi import ASGIHandler
@@ -20,42 +20,47 @@ from .scopes import AsyncScope, Scope
 _this_thread = threading.local()
 
 
-class Request:
-    """Lives as long as a server's request, to end the streams that Django doesn't close.
+class Requests:
+    """The requests that a server's thread is running: one, except in async tests and the like.
 
-    Django never closes a response that middleware replaced. Under ASGI it doesn't even
-    report the end of a request whose sending failed, but the request's thread then ends.
+    They end the streams that Django doesn't close, such as one that middleware replaced.
     """
 
     def __init__(self) -> None:
-        self.streams: list[_Stream] = []
+        self.running = 0
+        self.streams: weakref.WeakSet[_Stream] = weakref.WeakSet()
+        # Django doesn't report the end of an ASGI request that fails, but its thread ends.
+        weakref.finalize(self, _abandon, self.streams).atexit = False
 
 
-def current_request() -> Request | None:
-    """Call it on the thread that runs the request's sync code."""
-    return getattr(_this_thread, "request", None)
+def requests_of_this_thread() -> Requests | None:
+    return getattr(_this_thread, "requests", None)
 
 
 @receiver(request_started)
 def _begin_request(sender: Any, **kwargs: Any) -> None:
     if _is_server(sender):
-        _this_thread.request = Request()
+        _this_thread.requests = requests = requests_of_this_thread() or Requests()
+        requests.running += 1
 
 
 @receiver(request_finished)
 def _end_request(sender: Any, **kwargs: Any) -> None:
-    if _is_server(sender) and (request := vars(_this_thread).pop("request", None)):
-        for stream in request.streams:
-            stream.close()
+    if _is_server(sender) and (requests := requests_of_this_thread()):
+        requests.running -= 1
+        if not requests.running:
+            del _this_thread.requests
+            for stream in list(requests.streams):
+                stream.close()
 
 
 def _is_server(handler: Any) -> bool:
-    # The test client is left out: it has several responses open on one thread.
+    # The test client is left out: a response that a test never reads never finishes.
     return isinstance(handler, type) and issubclass(handler, WSGIHandler | ASGIHandler)
 
 
 def keep_until_closed(
-    response: StreamingHttpResponse, lease: Lease, request: Request | None
+    response: StreamingHttpResponse, lease: Lease, requests: Requests | None
 ) -> Lease:
     """Give the lease to the response. Returns a twin, for the view's own scope to end."""
     if not lease._to_end:  # the view has released it, so as to stream without it
@@ -64,16 +69,14 @@ def keep_until_closed(
     stream_class = _AsyncStream if response.is_async else _SyncStream
     stream = stream_class(response.streaming_content, lease)
     response.streaming_content = stream  # the response will call its close()
-    if request:
-        request.streams.append(stream)
-    weakref.finalize(request or stream, _end_on_worker, lease).atexit = False
+    if requests:
+        requests.streams.add(stream)
     return twin
 
 
-def _end_on_worker(lease: Lease) -> None:
-    # The collector may run on any thread, the event loop's included.
-    if lease._to_end:
-        workers.calls.submit(lease._end, False, False)
+def _abandon(streams: Iterable[_Stream]) -> None:
+    for stream in streams:
+        stream.abandon()
 
 
 class _Stream:
@@ -81,9 +84,17 @@ class _Stream:
         self._chunks = chunks
         self._lease = lease
         self._complete = False
+        self.abandon = weakref.finalize(self, _end_on_worker, lease)  # runs at most once
+        self.abandon.atexit = False
 
     def close(self) -> None:
-        self._lease._end(self._complete)
+        if self.abandon.detach():
+            self._lease._end(self._complete)
+
+
+def _end_on_worker(lease: Lease) -> None:
+    # The collector may run on any thread, the event loop's included.
+    workers.calls.submit(lease._end, False, False)
 
 
 class _SyncStream(_Stream, Iterator[bytes]):

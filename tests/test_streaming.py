@@ -6,7 +6,7 @@ import io
 import threading
 
 import pytest
-from asgiref.sync import sync_to_async
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection
 from django.http import FileResponse, HttpResponse, StreamingHttpResponse
 
@@ -151,6 +151,24 @@ def test_an_asgi_disconnect_frees_the_lock_after_the_streams_orm_work(serve):
     serve(slow_chunks)
     assert asyncio.run(main()) == b"first"
     assert taken() == []
+
+
+@pytest.mark.parametrize("shared_thread", [False, True])
+def test_another_request_does_not_end_the_stream(serve, shared_thread):
+    async def main():
+        may_go_on = asyncio.Event()
+        first = AsgiCall(on_send=lambda message: may_go_on.wait())
+        await await_until(lambda: first.sent)
+        second = AsgiCall()
+        await second.task
+        may_go_on.set()
+        await first.task
+        return first.body, second.status
+
+    serve(async_chunks, distributed_lock("a", wait=0))
+    # Under async_to_sync, as in an async test, all sync code runs on the caller's thread.
+    outcome = async_to_sync(main)() if shared_thread else asyncio.run(main())
+    assert (outcome, taken()) == ((b"aa", 409), [])
 
 
 def replacing_middleware(get_response):
