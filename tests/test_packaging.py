@@ -54,7 +54,7 @@ def source(tmp_path):
 
 
 def wheel(source):
-    run(sys.executable, "-m", "build", cwd=source)  # by way of the source distribution
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ".", cwd=source)
     return next(source.glob("dist/*.whl"))
 
 
