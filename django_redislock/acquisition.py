@@ -39,7 +39,9 @@ async def acquire(
                 hold = await port.call_in_orm_thread(
                     transactions.kept_in_this_thread, backend, name
                 )
-            if hold and (hold.ticket.state == "holding"):
+                if hold and hold.leases:  # a sibling task took it meanwhile
+                    hold = None
+            if hold and hold.ticket.state == "holding":
                 _check_reentry(hold, options.mode)
                 lease._add(hold)
                 continue

@@ -1,9 +1,15 @@
 import contextlib
+import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django_redis.pool import ConnectionFactory
 
+from django_redislock import distributed_lock
+
 from .support.children import Child
+from .support.locks import MODES
+from .support.proxy import Proxy
 from .support.servers import RedisServer, cache_settings
 
 
@@ -57,3 +63,24 @@ def spawn(cleanup):
         return child
 
     return spawn
+
+
+@pytest.fixture
+def proxy(server, use_redis, cleanup):
+    """Puts a `Proxy` between the locks and `server`."""
+    proxy = cleanup.enter_context(Proxy(server.port))
+    use_redis(proxy.url)
+    return proxy
+
+
+@pytest.fixture(params=MODES)
+def lock(request):
+    """`distributed_lock` on the name "a", in each mode."""
+    return functools.partial(distributed_lock, **MODES[request.param])
+
+
+@pytest.fixture
+def threads():
+    pool = ThreadPoolExecutor(256)
+    yield pool
+    pool.shutdown(wait=False, cancel_futures=True)

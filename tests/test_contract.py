@@ -6,7 +6,6 @@ import gc
 import math
 import pickle
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -22,41 +21,10 @@ from django_redislock import (
     signals,
 )
 
+from .support.locks import is_free, waiters
 from .support.waiting import await_until, wait_until
 
 pytestmark = pytest.mark.usefixtures("any_backend")
-
-MODES = {
-    "exclusive": ("a", {}),
-    "shared": ("a", {"shared": True}),
-    "semaphore": ("a", {"limit": 2}),
-    "several": (["b", "a"], {}),
-}
-
-
-@pytest.fixture(params=MODES)
-def lock(request):
-    """Describes a lock on "a", in each mode."""
-    key, mode = MODES[request.param]
-    return lambda **options: distributed_lock(key, **mode, **options)
-
-
-@pytest.fixture
-def threads():
-    with ThreadPoolExecutor(16) as pool:
-        yield pool
-
-
-def is_free(name="a"):
-    try:
-        distributed_lock(name, wait=0).acquire().release()
-    except LockBusy:
-        return False
-    return True
-
-
-def waiters(name="a"):
-    return getattr(get_lock(name), "waiters", 0)
 
 
 def test_with_block_excludes_then_frees(lock):
@@ -276,7 +244,7 @@ def test_cancelling_a_waiter_leaves_the_queue(lock):
 def test_any_name_works(name):
     with distributed_lock(name):
         assert not is_free(name)
-        assert is_free(name[:-1] + "other"[:1])
+        assert is_free(name[:-1] + "o")
         assert len(list_locks()) == 1
     assert is_free(name)
 

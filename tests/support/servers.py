@@ -45,6 +45,7 @@ class RedisServer:
         for _ in range(5):  # another program may take the port first
             self.port = port or free_port()
             self.url = f"redis://127.0.0.1:{self.port}/0"
+            self.caches = cache_settings(self.url)
             self.client = redis.Redis(
                 "127.0.0.1", self.port, socket_timeout=10, retry=Retry(NoBackoff(), 1), protocol=2
             )

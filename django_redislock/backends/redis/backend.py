@@ -56,7 +56,7 @@ class RedisBackend(BaseBackend):
                     continue
                 # A newcomer is told at once. A waiter rides the outage out.
                 if not in_line or monotonic() >= give_up_at:
-                    raise
+                    raise LockUnavailable(str(error), name=ticket.name) from error.__cause__
                 await port.wait(ticket, TICK)
                 continue
             if not verdict:

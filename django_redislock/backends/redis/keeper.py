@@ -12,7 +12,7 @@ from time import monotonic
 from ...conf import Config
 from ...durations import LONGEST
 from ...exceptions import LockUnavailable
-from ...workers import THREAD_PREFIX
+from ...workers import start_daemon
 from ..ticket import Ticket
 from .listener import GRACE
 from .server import TIMEOUT, Server
@@ -45,7 +45,7 @@ class Keeper:
     def add(self, ticket: Ticket) -> None:
         self.tickets[ticket.id] = ticket
         if not self._started.locked() and self._started.acquire(blocking=False):
-            threading.Thread(target=self._run, name=f"{THREAD_PREFIX}-keeper", daemon=True).start()
+            start_daemon("keeper", self._run)
 
     def forget(self, ticket: Ticket) -> None:
         self.tickets.pop(ticket.id, None)

@@ -12,7 +12,7 @@ from typing import Protocol
 import redis
 
 from ...exceptions import LockUnavailable
-from ...workers import THREAD_PREFIX
+from ...workers import start_daemon
 from .server import TIMEOUT, Connection, Server
 
 logger = logging.getLogger("django_redislock")
@@ -43,7 +43,7 @@ class Listener:
         self.steady_from = math.inf  # from then on, other processes can be taken to listen too
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name=f"{THREAD_PREFIX}-listener", daemon=True).start()
+        start_daemon("listener", self._run)
 
     def disconnect(self) -> None:
         if connection := self._connection:

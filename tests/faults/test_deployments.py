@@ -1,0 +1,228 @@
+"""Each kind of Redis deployment, on real servers."""
+
+import shutil
+import subprocess
+
+import pytest
+from django.core.cache import cache
+
+from django_redislock import (
+    LockLost,
+    LockUnavailable,
+    distributed_lock,
+    force_release,
+    get_lock,
+    list_locks,
+)
+from django_redislock.cluster import ClusterConnectionFactory
+
+from ..support.contention import Contention, assert_one_at_a_time
+from ..support.deployments import FAST_SYNC, Cluster, SentinelSet, await_replicas, start_replica
+from ..support.jobs import hold
+from ..support.locks import MODES, is_free, leftovers, waiters
+from ..support.servers import free_port, require
+from ..support.waiting import wait_until
+
+
+@pytest.fixture
+def exercise(spawn, threads):
+    """Exclusion, listing, a flush and a hand-over, in each mode."""
+
+    def exercise(flush=cache.clear):
+        contention = Contention(spawn, *[{"key": "contended"}] * 2)
+        for mode in MODES.values():
+            with distributed_lock(**mode) as lease:
+                assert [info.holders[0].alive for info in list_locks("a")] == [True]
+                flush()
+                assert not is_free()
+                waiting = threads.submit(distributed_lock("a").acquire)
+                wait_until(waiters)
+            assert waiting.result().fence > lease.fence
+            waiting.result().release()
+        assert_one_at_a_time(*contention.finish())
+        assert list_locks() == []
+
+    return exercise
+
+
+def test_tls(start_redis, use_redis, tmp_path, exercise):
+    key, cert, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
+    command = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    openssl = require(shutil.which("openssl"), "openssl")
+    subprocess.run(
+        [openssl, *command.split(), "-keyout", key, "-out", cert], check=True, capture_output=True
+    )
+    start_redis(
+        f"tls-port {port}", f"tls-cert-file {cert}", f"tls-key-file {key}", "tls-auth-clients no"
+    )
+    use_redis(f"rediss://127.0.0.1:{port}/0", CONNECTION_POOL_KWARGS={"ssl_ca_certs": str(cert)})
+    exercise()
+
+
+def test_unix_socket(start_redis, use_redis, exercise):
+    server = start_redis("unixsocket redis.sock")
+    use_redis(f"unix://{server.folder}/redis.sock?db=2")
+    exercise()
+
+
+def test_acl_password(start_redis, use_redis, exercise):
+    server = start_redis("user app on >s3cret ~lock:* resetchannels &lock:* +@all -@dangerous")
+    use_redis(f"redis://app@127.0.0.1:{server.port}/0", PASSWORD="s3cret")
+    exercise(server.client.flushall)
+    use_redis(f"redis://app:hunter2@127.0.0.1:{server.port}/0")
+    with pytest.raises(LockUnavailable, match="password") as caught:
+        is_free()
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_primary_with_read_replicas(start_redis, use_redis, exercise):
+    primary = start_redis(FAST_SYNC)
+    use_redis([primary.url, start_replica(start_redis, primary).url])
+    exercise()
+
+
+def test_djangos_own_redis_cache(server, settings, exercise):
+    backend = "django.core.cache.backends.redis.RedisCache"
+    settings.CACHES = {"default": {"BACKEND": backend, "LOCATION": server.url}}
+    exercise()
+
+
+def test_shard_client(start_redis, use_redis, exercise):
+    servers = [start_redis(), start_redis()]
+    use_redis([server.url for server in servers], CLIENT_CLASS="django_redis.client.ShardClient")
+    exercise()
+    with distributed_lock([f"name:{n}" for n in range(40)]):
+        assert len(list_locks()) == 40
+        assert all(leftovers(server.client) for server in servers)
+
+
+def test_a_fence_of_several_names_is_exceeded_on_every_shard(start_redis, use_redis):
+    servers = [start_redis(), start_redis()]
+    use_redis([server.url for server in servers], CLIENT_CLASS="django_redis.client.ShardClient")
+    names = [f"name:{n}" for n in range(40)]
+    distributed_lock(names).acquire().release()
+    servers[0].client.hincrby("lock:", "fence", 10**9)  # as if its clock ran ahead
+    with distributed_lock(names) as together:
+        pass
+    for name in names:
+        with distributed_lock(name) as alone:
+            assert alone.fence > together.fence
+
+
+class TestReplicas:
+    @pytest.fixture
+    def servers(self, start_redis, use_redis):
+        primary = start_redis(FAST_SYNC)
+        replica = start_replica(start_redis, primary)
+        await_replicas(primary, 1)
+        use_redis(primary.url, lock={"REPLICAS": 1})
+        return primary, replica
+
+    def test_a_grant_is_on_the_replica_or_undone(self, servers, lock):
+        primary, replica = servers
+        with lock():
+            assert replica.client.exists("lock:a")
+        replica.freeze()
+        with pytest.raises(LockUnavailable, match="0 of the 1 replicas"), lock():
+            pytest.fail("the body ran")
+        assert leftovers(primary.client) == []
+
+    def test_a_handed_over_lock_is_acknowledged_too(self, servers, threads):
+        primary, replica = servers
+        with distributed_lock("a"):
+            waiting = threads.submit(distributed_lock("a", wait=2).acquire)
+            wait_until(waiters)
+            replica.freeze()
+        assert isinstance(waiting.exception(), LockUnavailable)
+        assert leftovers(primary.client) == []
+
+    def test_an_unacknowledged_renewal_does_not_count(self, servers):
+        with pytest.raises(LockLost), distributed_lock("a", ttl=1) as lease:
+            servers[1].freeze()
+            wait_until(lambda: lease.lost, 5)
+
+
+def ride_out(failover, spawn):
+    """A holder keeps its lock across a failover, and then a waiter is served."""
+    with distributed_lock("a", ttl=20) as lease:
+        waiter = spawn(hold, "a", {"wait": 90})
+        wait_until(waiters)
+        failover()
+        wait_until(renewed_just_now, 40)
+        assert not is_free()
+        assert not waiter.has_sent()
+    assert waiter.recv()["fence"] > lease.fence
+
+
+def renewed_just_now():
+    try:
+        holder = get_lock("a").holders[0]
+    except LockUnavailable:
+        return False
+    return holder.alive and holder.renewed_ago < 1
+
+
+class TestSentinel:
+    @pytest.fixture
+    def sentinels(self, start_redis, use_redis):
+        sentinels = SentinelSet(start_redis)
+        use_redis(sentinels.url, lock={"REPLICAS": 1}, **sentinels.options)
+        return sentinels
+
+    def test_every_mode(self, sentinels, exercise):
+        exercise()
+
+    @pytest.mark.parametrize("fault", ["kill", "freeze", "switch"])
+    def test_holders_and_waiters_ride_out_a_failover(self, sentinels, spawn, fault):
+        def failover():
+            old = sentinels.primary()
+            await_replicas(old, 2)
+            if fault == "switch":
+                sentinels.sentinel.client.execute_command("SENTINEL", "FAILOVER", "main")
+            else:
+                getattr(old, fault)()
+            wait_until(lambda: sentinels.primary() is not old, 40)
+            wait_until(lambda: sentinels.primary().client.pubsub_channels("lock:*"), 40)
+
+        ride_out(failover, spawn)
+
+
+class TestCluster:
+    @pytest.fixture
+    def cluster(self, start_redis, use_redis):
+        cluster = Cluster(start_redis)
+        ClusterConnectionFactory._clients.clear()
+        use_redis(cluster.urls, **cluster.options)
+        return cluster
+
+    def test_every_mode_and_any_name(self, cluster, exercise, settings):
+        cache.set("x", 1)
+        assert cache.get("x") == 1
+        exercise()
+
+        settings.REDISLOCK = {"default": {"KEY_PREFIX": "lock:{}*"}}
+        names = ["}", "{}", "{a}b", "}{", "a\nb", "é", *(f"name:{n}" for n in range(40))]
+        with pytest.raises(LockLost), distributed_lock(names) as lease:
+            assert {info.name for info in list_locks()} == set(names)
+            assert all(node.client.keys("lock:*name:*") for node in cluster.primaries())
+            assert force_release("}")
+            wait_until(lambda: lease.lost)
+
+    def test_resharding(self, cluster, spawn):
+        contention = Contention(spawn, *[{"key": "a"}] * 3)
+        with distributed_lock("idle"):
+            for name in ("a", "idle") * 4:
+                source, slot = wait_until(lambda: cluster.find(name))  # noqa: B023
+                target = next(node for node in cluster.primaries() if node is not source)
+                cluster.move_slot(slot, source, target)
+                assert not is_free("idle")
+        assert_one_at_a_time(*contention.finish())
+        assert list_locks() == []
+
+    def test_the_death_of_a_primary(self, cluster, spawn):
+        def failover():
+            primary, _ = cluster.find("a")
+            await_replicas(primary, 1)
+            primary.kill()
+
+        ride_out(failover, spawn)

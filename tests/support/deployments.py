@@ -1,0 +1,113 @@
+"""Sentinel and Cluster, made of `RedisServer`s."""
+
+import contextlib
+import socket
+
+from redis.crc import key_slot
+
+from .servers import free_port
+from .waiting import wait_until
+
+FAST_SYNC = "repl-diskless-sync-delay 0"
+
+
+def start_replica(start_redis, primary):
+    replica = start_redis(f"replicaof 127.0.0.1 {primary.port}", FAST_SYNC)
+    wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up")
+    return replica
+
+
+def await_replicas(primary, count):
+    with primary.client.pipeline(transaction=False) as pipe:
+        assert pipe.publish("sync", "").wait(count, 9000).execute()[1] >= count
+
+
+class SentinelSet:
+    url = "redis://main/0"
+
+    def __init__(self, start_redis):
+        first = start_redis(FAST_SYNC)
+        self.servers = [first, *(start_replica(start_redis, first) for _ in range(2))]
+        await_replicas(first, 2)
+        self.sentinel = start_redis(
+            f"sentinel monitor main 127.0.0.1 {first.port} 1",
+            "sentinel down-after-milliseconds main 1000",
+            "sentinel failover-timeout main 3000",
+            sentinel=True,
+        )
+        wait_until(self._knows_the_replicas)
+        self.options = {
+            "CLIENT_CLASS": "django_redis.client.SentinelClient",
+            "CONNECTION_FACTORY": "django_redis.pool.SentinelConnectionFactory",
+            "SENTINELS": [("127.0.0.1", self.sentinel.port)],
+        }
+
+    def _knows_the_replicas(self):
+        replicas = self.sentinel.client.sentinel_slaves("main")
+        return [replica["master-link-status"] for replica in replicas] == ["ok", "ok"]
+
+    def primary(self):
+        port = self.sentinel.client.sentinel_get_master_addr_by_name("main")[1]
+        return next(server for server in self.servers if server.port == int(port))
+
+
+class Cluster:
+    """Three primaries, each with a replica."""
+
+    options = {"CONNECTION_FACTORY": "django_redislock.cluster.ClusterConnectionFactory"}
+
+    def __init__(self, start_redis):
+        config = ("cluster-enabled yes", "cluster-node-timeout 2000", FAST_SYNC)
+        self.nodes = [start_redis(*config, port=_port_with_free_bus()) for _ in range(6)]
+        self.urls = [node.url for node in self.nodes]
+        primaries, replicas = self.nodes[:3], self.nodes[3:]
+        for n, node in enumerate(self.nodes):
+            node.id = _cluster(node, "MYID").decode()
+            _cluster(node, "SET-CONFIG-EPOCH", n + 1)
+        for n, node in enumerate(primaries):
+            _cluster(node, "ADDSLOTS", *range(n * 5462, min((n + 1) * 5462, 16384)))
+        for n, node in enumerate(self.nodes):
+            for other in self.nodes[:n]:
+                _cluster(node, "MEET", "127.0.0.1", other.port)
+        self._await_everywhere(lambda view: all(node.id in view for node in self.nodes))
+        for primary, replica in zip(primaries, replicas, strict=True):
+            _cluster(replica, "REPLICATE", primary.id)
+        self._await_everywhere(lambda view: view.count("slave") == 3)
+        for primary in primaries:
+            await_replicas(primary, 1)
+        for node in self.nodes:
+            wait_until(lambda: b"cluster_state:ok" in _cluster(node, "INFO"))  # noqa: B023
+
+    def _await_everywhere(self, holds):
+        wait_until(lambda: all(holds(_cluster(node, "NODES").decode()) for node in self.nodes))
+
+    def primaries(self):
+        alive = [node for node in self.nodes if node.process.poll() is None]
+        return [node for node in alive if node.client.info("replication")["role"] == "master"]
+
+    def find(self, name):
+        """The primary that has a lock's key, and the key's slot."""
+        for node in self.primaries():
+            for key in node.client.scan_iter("lock:*}" + name):
+                return node, key_slot(key)
+        return None
+
+    def move_slot(self, slot, source, target):
+        _cluster(target, "SETSLOT", slot, "IMPORTING", source.id)
+        _cluster(source, "SETSLOT", slot, "MIGRATING", target.id)
+        while keys := _cluster(source, "GETKEYSINSLOT", slot, 1):
+            source.client.migrate("127.0.0.1", target.port, keys, 0, 5000)
+        for node in dict.fromkeys([target, source, *self.primaries()]):
+            _cluster(node, "SETSLOT", slot, "NODE", target.id)
+
+
+def _cluster(node, *args):
+    return node.client.execute_command("CLUSTER", *args)
+
+
+def _port_with_free_bus():
+    """A node also listens 10,000 ports higher."""
+    while True:
+        if (port := free_port() - 10_000) > 1024:
+            with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+                return port

@@ -1,0 +1,30 @@
+"""Questions that tests ask about a lock."""
+
+from django_redislock import LockBusy, distributed_lock, get_lock
+
+# Each mode takes the name "a".
+MODES = {
+    "exclusive": {"key": "a"},
+    "shared": {"key": "a", "shared": True},
+    "semaphore": {"key": "a", "limit": 2},
+    "several": {"key": ["b", "a"]},
+}
+
+
+def is_free(name="a"):
+    try:
+        distributed_lock(name, wait=0).acquire().release()
+    except LockBusy:
+        return False
+    return True
+
+
+def waiters(name="a"):
+    return getattr(get_lock(name), "waiters", 0)
+
+
+def leftovers(client):
+    """Keys and registry records beyond the registry's own bookkeeping."""
+    keys = [key for key in client.scan_iter("lock:*") if key != b"lock:"]
+    records = [field for field in client.hkeys("lock:") if field.startswith((b"lock", b"ticket"))]
+    return keys + records

@@ -1,0 +1,104 @@
+"""A TCP proxy on loopback that breaks on request."""
+
+import contextlib
+import socket
+import threading
+import time
+
+
+class Proxy:
+    def __init__(self, target_port, delay=0):
+        """`delay` is added in each direction, in seconds."""
+        self._delay = delay
+        self.target_port = target_port
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
+        self.port = self._listener.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self._links = []
+        self._down = False
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._traps = []
+        self.replies_lost = 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Close every connection, and each new one."""
+        self._down = True
+        for link in list(self._links):
+            link.close()
+
+    def stall(self):
+        """Hold all traffic back, as a server that hangs does."""
+        self._flowing.clear()
+
+    def mend(self):
+        self._down = False
+        self._flowing.set()
+
+    def lose_reply_to(self, marker, *, silently=False):
+        """The next request with these bytes takes effect, but its reply never arrives."""
+        self._traps.append((marker, silently))
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                try:
+                    if self._down:
+                        raise ConnectionRefusedError
+                    link = _Link(client, socket.create_connection(("127.0.0.1", self.target_port)))
+                except OSError:
+                    client.close()
+                    continue
+                self._links.append(link)
+                for ends in ((link.client, link.server), (link.server, link.client)):
+                    threading.Thread(target=self._pump, args=(link, *ends), daemon=True).start()
+
+    def _pump(self, link, source, sink):
+        with contextlib.suppress(OSError):
+            while (data := source.recv(65536)) and not self._down:
+                self._flowing.wait()
+                if source is link.client:
+                    link.trap = link.trap or self._spring_trap(data)
+                elif link.trap:
+                    self.replies_lost += 1
+                    if link.trap[1]:
+                        continue
+                    break
+                if self._delay:
+                    time.sleep(self._delay)
+                sink.sendall(data)
+        link.close()
+        source.close()
+        with contextlib.suppress(ValueError):
+            self._links.remove(link)
+
+    def _spring_trap(self, data):
+        for trap in list(self._traps):
+            if trap[0] in data:
+                with contextlib.suppress(ValueError):
+                    self._traps.remove(trap)
+                    return trap
+        return None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.cut()
+        self._flowing.set()
+
+
+class _Link:
+    def __init__(self, client, server):
+        self.client, self.server, self.trap = client, server, None
+        for end in (client, server):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def close(self):
+        for end in (self.client, self.server):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,22 @@
+"""Run lock holders under a seeded, random mix of faults, and check their history."""
+
+import argparse
+import sys
+
+from ..support import child_setup  # noqa: F401
+from .rig import FAILURES, flush, torture
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m tests.torture", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--grants", type=int, default=20_000)
+    parser.add_argument("--seconds", type=float, default=1800, help="stop early after this long")
+    parser.add_argument("--plain", action="store_true", help="flush under a plain SET NX lock")
+    args = parser.parse_args()
+    plain = {"faults": [flush], "kinds": ["plain"] * 4} if args.plain else {}
+
+    figures, faults = torture(args.seed, args.grants, args.seconds, **plain)
+    print(f"Seed {args.seed}. Faults:", ", ".join(f"{n} {fault}" for fault, n in faults.items()))
+    for name, figure in figures.items():
+        print(f"{figure:>9,}  {name}")
+    sys.exit(any(figures[name] for name in FAILURES))
