@@ -42,7 +42,8 @@ class AliasFilter(_Filter):
     parameter_name = "using"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [(alias, alias) for alias in conf.configured()]
+        aliases = conf.configured()
+        return [(alias, alias) for alias in aliases if len(aliases) > 1]
 
 
 class LockList(ChangeList):

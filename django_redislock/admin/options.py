@@ -81,9 +81,10 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     @admin.display(description=_("state"))
     def state(self, lock: Lock) -> str:
-        kind = "stuck" if lock.info.stuck else "fine"
-        words = capfirst(display.state(lock.info))
-        return format_html('<span class="lock-{}">{}</span>', kind, words)
+        words = str(capfirst(display.state(lock.info)))
+        return (
+            format_html('<span class="lock-stuck">{}</span>', words) if lock.info.stuck else words
+        )
 
     @admin.display(description=_("holder"))
     def holder(self, lock: Lock) -> str:

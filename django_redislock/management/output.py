@@ -10,7 +10,7 @@ from .. import display
 from ..info import LockInfo
 from ..text import printable
 
-_WIDEST_COLUMN = 72  # a longer cell pushes its own row out, and not the whole table
+_WIDEST_COLUMN = 120  # a longer cell pushes its own row out, and not the whole table
 
 
 def table(rows: Iterable[Sequence[object]]) -> list[str]:

@@ -9,6 +9,7 @@ import contextlib
 import os
 import select
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -32,11 +33,12 @@ _PASSED_ON = (
 def supervise(words: Sequence[str], lease: Lease, kill_after: float) -> int:
     """Return the program's exit status, as a shell would give it."""
     received: list[int] = []
+    environment = {**os.environ, "REDISLOCK_FENCE": str(lease.fence)}
     with (
         _handling(_PASSED_ON, lambda number, frame: received.append(number)),
         _handling([signal.SIGTSTP], lambda number, frame: None),  # Ctrl-Z would stop renewal
         contextlib.closing(_Guard(kill_after)) as watchman,
-        contextlib.closing(_Program(words, {"REDISLOCK_FENCE": str(lease.fence)})) as program,
+        contextlib.closing(_Program(words, environment, watchman, _deadline(lease))) as program,
     ):
         while watchman.allow(program.group, _deadline(lease)):
             if program.wait(_POLL):
@@ -47,7 +49,6 @@ def supervise(words: Sequence[str], lease: Lease, kill_after: float) -> int:
                 program.send(received.pop(0))
         # The guard has stopped the program, or has itself been killed.
         program.send(signal.SIGKILL)
-        program.reap()
         return program.status
 
 
@@ -98,22 +99,32 @@ class _Guard:
 
 
 class _Program:
-    def __init__(self, words: Sequence[str], environment: dict[str, str]) -> None:
+    def __init__(
+        self, words: Sequence[str], environment: dict[str, str], watchman: _Guard, deadline: float
+    ) -> None:
+        def enlist() -> None:
+            # In the new process, so that the program never runs unknown to the guard.
+            os.setpgid(0, 0)
+            watchman.allow(os.getpid(), deadline)
+
         # What the program starts inherits this pipe, so its end of file says that all have ended.
         self._lifeline, theirs = os.pipe()
         os.set_inheritable(theirs, True)
         try:
-            self.group = os.posix_spawnp(
-                words[0],
-                list(words),
-                {**os.environ, **environment},
-                setpgroup=0,
-                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these
+            self._process = subprocess.Popen(
+                words, env=environment, close_fds=False, preexec_fn=enlist
             )
+        except BaseException:
+            os.close(self._lifeline)
+            raise
         finally:
             os.close(theirs)
-        self.status = 0
-        self._running = True
+        self.group = self._process.pid
+
+    @property
+    def status(self) -> int:
+        code = self._process.wait()
+        return code if code >= 0 else 128 - code
 
     def send(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -121,20 +132,18 @@ class _Program:
 
     def wait(self, seconds: float) -> bool:
         """Returns whether the program, and what it left running in its group, has ended."""
-        if self._running:
-            self.reap(os.WNOHANG | os.WUNTRACED)
-        if not self._running and (self._lifeline_is_cut() or self._group_is_empty()):
+        if self._process.returncode is None:
+            # Unlike poll(), this also reports a stop.
+            pid, status = os.waitpid(self.group, os.WNOHANG | os.WUNTRACED)
+            if pid and os.WIFSTOPPED(status):
+                self._resume(os.WSTOPSIG(status))
+            elif pid:
+                self._process.returncode = os.waitstatus_to_exitcode(status)
+        ended = self._process.returncode is not None
+        if ended and (self._lifeline_is_cut() or self._group_is_empty()):
             return True
         time.sleep(seconds)
         return False
-
-    def reap(self, flags: int = 0) -> None:
-        pid, status = os.waitpid(self.group, flags) if self._running else (0, 0)
-        if pid and os.WIFSTOPPED(status):
-            self._resume(os.WSTOPSIG(status))
-        elif pid:
-            code = os.waitstatus_to_exitcode(status)
-            self.status, self._running = (code if code >= 0 else 128 - code), False
 
     def close(self) -> None:
         os.close(self._lifeline)

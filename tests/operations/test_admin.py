@@ -1,0 +1,260 @@
+"""The admin's pages, through Django's test client."""
+
+import io
+import json
+import re
+import subprocess
+import sys
+from html import unescape
+
+import pytest
+from django.contrib import admin
+from django.contrib.admin.models import LogEntry
+from django.core.management import call_command
+from django.test import Client
+from django.urls import path
+from django.utils.html import escape
+
+from django_redislock import distributed_lock, get_lock, list_locks
+from django_redislock.admin import Lock, LockAdmin
+from django_redislock.text import printable
+
+from ..support import jobs
+from ..support.children import program_environment
+from ..support.locks import waiters
+from ..support.waiting import wait_until
+from .support import LOCKS, ODD_NAMES, let_go, make_staff
+
+pytestmark = pytest.mark.django_db
+
+RELEASE = f"{LOCKS}release/"
+
+other_site = admin.AdminSite(name="other")
+other_site.register(Lock, LockAdmin)
+urlpatterns = [path("ops/", other_site.urls)]
+
+
+def logged_in(*permissions, **options):
+    client = Client(**options)
+    client.force_login(make_staff("-".join(("staff", *permissions)), *permissions))
+    return client
+
+
+@pytest.fixture
+def operator():
+    return logged_in("view_lock", "release_lock")
+
+
+def values(response, name):
+    """The values of the page's form fields with that name."""
+    return [unescape(v) for v in re.findall(f'name="{name}" value="([^"]*)"', response.text)]
+
+
+def links(response):
+    return [unescape(url) for url in re.findall(r'href="([^"]*/detail/[^"]*)"', response.text)]
+
+
+def shown(client, **query):
+    return [row.info.name for row in client.get(LOCKS, query).context["cl"].result_list]
+
+
+def select_all(client, url=LOCKS, **more):
+    """Tick every row, and choose the action."""
+    selected = values(client.get(url), "_selected_action")
+    form = {"action": "release_selected", "index": 0, "_selected_action": selected, **more}
+    return client.post(url, form, follow=True)
+
+
+def confirm(client, page, url=RELEASE):
+    return client.post(url, {"locks": values(page, "locks"), "confirmed": "yes"}, follow=True)
+
+
+def test_search_filters_and_aliases(server, settings, operator, take, holder):
+    settings.REDISLOCK = {"default": {}, "jobs": {"KEY_PREFIX": "jobs:"}}
+    take("Order:1")
+    take("report", using="jobs", limit=3)
+    child = holder("order:2")
+    server.client.set("lock:zombie", "token")
+    assert shown(operator) == ["zombie", "Order:1", "order:2", "report"]
+    assert shown(operator, q="ORDER") == ["Order:1", "order:2"]
+    assert shown(operator, q=f"order {child.pid})") == ["order:2"]
+    assert shown(operator, q="*") == []
+    assert shown(operator, stuck="yes") == ["zombie"]
+    assert shown(operator, stuck="no", using="default") == ["Order:1", "order:2"]
+    assert shown(operator, using="jobs") == ["report"]
+    assert "REDISLOCK has no alias" in operator.get(LOCKS, {"using": "nope"}).text
+    assert (
+        "1 lock was released" in confirm(operator, select_all(operator, f"{LOCKS}?using=jobs")).text
+    )
+    assert shown(operator) == ["zombie", "Order:1", "order:2"]
+
+
+def test_paging_and_selecting_across_pages(server, operator):
+    names = [f"{n:04}" for n in range(1050)]
+    server.client.mset({f"lock:{name}": "token" for name in [*names, "other"]})
+    assert shown(operator, p=2) == names[100:200]
+    assert shown(operator, p=99) == [*names[1000:], "other"]
+    page = select_all(operator, f"{LOCKS}?q=0", select_across=1)
+    assert "locks were released" in confirm(operator, page).text
+    assert all(lock.name == "other" for lock in list_locks())
+
+
+def test_the_detail_page(server, operator, take, spawn):
+    readers = [take("a", shared=True) for _ in range(2)]
+    writer = spawn(jobs.hold, "a", {"wait": 60})
+    wait_until(waiters)
+    [url] = links(operator.get(LOCKS))
+    page = operator.get(url)
+    for fact in (readers[0].id, str(readers[1].fence), f"(pid {writer.pid})", "Last renewal"):
+        assert fact in page.text
+    first, _second, _both = values(page, "locks")
+    confirm(operator, operator.post(RELEASE, {"locks": first}))
+    assert [let_go(lease) for lease in readers] == ["lost", "released"]
+    writer.recv()
+    writer.send()
+    writer.recv()
+    assert "Nobody holds this lock now." in operator.get(url).text
+
+
+def test_a_resting_lock_says_so(operator, any_backend):
+    with distributed_lock("a", min_hold=600):
+        pass
+    assert "Resting under min_hold" in operator.get(LOCKS).text
+
+
+def test_release_asks_first_and_is_logged(server, operator, holder, forced):
+    child = holder("a")
+    page = select_all(operator)
+    assert "Release this lock?" in page.text
+    assert get_lock("a")
+    assert "1 lock was released." in confirm(operator, page).text
+    child.send()
+    assert child.recv() == "lost"
+    entry = LogEntry.objects.get()
+    assert (entry.object_repr, entry.content_type.model) == ("a", "lock")
+    assert child.id in entry.get_change_message()
+    assert [sent["by"] for sent in forced] == [entry.user.username]
+    assert 'class="deletelink"' in operator.get("/admin/").text
+
+
+def test_a_newer_holder_is_safe_at_each_step(server, operator, holder):
+    past = holder("a")
+    selected = values(operator.get(LOCKS), "_selected_action")
+    confirmation = select_all(operator)
+    past.send()
+    present = holder("a")
+    form = {"action": "release_selected", "index": 0, "_selected_action": selected}
+    assert "the holders that you saw have left" in operator.post(LOCKS, form, follow=True).text
+    assert "1 lock was left alone" in confirm(operator, confirmation).text
+    present.send()
+    assert present.recv() == "released"
+    assert not LogEntry.objects.exists()
+
+
+def test_among_stuck_locks_only_stuck_holders_are_selected(server, operator, take, holder):
+    healthy = take("a", shared=True)
+    holder("a", shared=True, ttl=600).kill()
+    confirm(operator, select_all(operator, f"{LOCKS}?stuck=yes"))
+    assert [one.id for one in get_lock("a").holders] == [healthy.id]
+
+
+@pytest.mark.parametrize("name", ODD_NAMES, ids=ascii)
+def test_odd_names_are_shown_as_text_and_can_be_released(server, operator, take, name):
+    lease = take(name)
+    listing = operator.get(LOCKS)
+    [url] = links(listing)
+    detail = operator.get(url)
+    confirmation = operator.post(RELEASE, {"locks": values(detail, "locks")})
+    assert lease.id in detail.text
+    confirm(operator, confirmation)
+    for page in (listing, detail, confirmation, operator.get("/admin/")):
+        assert escape(printable(name)).strip() in page.text
+        assert "<img src=x" not in page.text
+        assert not re.search(r"<script(?![^>]* src=)| on\w+=\"", page.text)
+    assert let_go(lease) == "lost"
+
+
+def test_viewing_and_releasing_are_separate_permissions(server, operator, take):
+    lease = take("a")
+    listing = operator.get(LOCKS)
+    [selected], [detail] = values(listing, "_selected_action"), links(listing)
+    pages = [LOCKS, detail, f"{LOCKS}beat/"]
+    viewer, strangers = logged_in("view_lock"), [logged_in(), logged_in("release_lock")]
+
+    assert LOCKS in viewer.get("/admin/").text
+    for url in pages:
+        page = viewer.get(url)
+        assert (page.status_code, "Release" in page.text) == (200, False)
+        assert [client.get(url).status_code for client in strangers] == [403, 403]
+        assert Client().get(url).url.startswith("/admin/login/")
+    for client in (viewer, *strangers):
+        assert client.post(RELEASE, {"locks": selected, "confirmed": "yes"}).status_code == 403
+        action = {"action": "release_selected", "index": 0, "_selected_action": selected}
+        assert "Yes, release" not in client.post(LOCKS, action, follow=True).text
+    assert let_go(lease) == "released"
+
+
+def test_release_is_post_only_and_needs_the_csrf_token(server, take):
+    lease = take("a")
+    client = logged_in("view_lock", "release_lock", enforce_csrf_checks=True)
+    form = {"locks": values(client.get(LOCKS), "_selected_action"), "confirmed": "yes"}
+    assert client.get(RELEASE, form).status_code == 405
+    assert client.post(RELEASE, form).status_code == 403
+    assert let_go(lease) == "released"
+
+
+@pytest.mark.parametrize("field", ["", "7", '[["default", "a", null]]', '[["default", 1, []]]'])
+def test_a_garbled_selection_is_a_bad_request(operator, field):
+    assert operator.post(RELEASE, {"locks": field, "confirmed": "yes"}).status_code == 400
+
+
+def test_with_redis_down_the_pages_say_so(server, start_redis, settings, operator):
+    settings.CACHES = {**settings.CACHES, "other": start_redis().caches["default"]}
+    settings.REDISLOCK = {"default": {}, "other": {"CACHE": "other"}}
+    server.client.set("lock:a", "token")
+    [url], confirmation = links(operator.get(LOCKS)), select_all(operator)
+    server.kill()
+    with distributed_lock("elsewhere", using="other"):
+        assert shown(operator) == ["elsewhere"]
+    for page in (operator.get(LOCKS), operator.get(url), operator.get(f"{LOCKS}beat/")):
+        assert re.search('class="errornote">.*be reached', page.text)
+        assert "0 locks" not in page.text
+    asked = operator.post(RELEASE, {"locks": values(confirmation, "locks")}, follow=True)
+    assert "Nothing was released. Redis at" in asked.text
+    assert "Releasing stopped at “a”" in confirm(operator, confirmation).text
+    assert operator.get("/admin/").status_code == 200
+
+
+@pytest.mark.urls(__name__)
+def test_a_custom_admin_site(server, operator, take):
+    lease, base = take("a"), "/ops/django_redislock/lock/"
+    [url] = links(operator.get(base))
+    assert lease.id in operator.get(url).text
+    done = confirm(operator, select_all(operator, base), f"{base}release/")
+    assert done.redirect_chain == [(base, 302)]
+    assert let_go(lease) == "lost"
+
+
+@pytest.mark.django_db(databases="__all__", transaction=True)
+def test_commands_that_visit_every_model():
+    for options in ({}, {"use_base_manager": True}, {"use_natural_foreign_keys": True}):
+        out = io.StringIO()
+        call_command("dumpdata", stdout=out, **options)
+        assert "django_redislock.lock" not in {row["model"] for row in json.loads(out.getvalue())}
+    call_command("makemigrations", "django_redislock", check=True, verbosity=0)
+    call_command("flush", interactive=False)
+    assert make_staff("after", "release_lock").has_perm("django_redislock.release_lock")
+
+
+def test_a_project_without_the_admin(server, tmp_path):
+    (tmp_path / "no_urls.py").write_text("urlpatterns = []")
+    environment = program_environment(INSTALLED_APPS=["django_redislock"], ROOT_URLCONF="no_urls")
+    script = (
+        "import django, sys; django.setup(); from django.core.management import call_command\n"
+        "for name in 'check', 'migrate', 'dumpdata', 'redislock': call_command(name)\n"
+        "assert not {'django.contrib.admin', 'celery'} & set(sys.modules)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=environment, cwd=tmp_path, capture_output=True
+    )
+    assert (result.returncode, result.stderr) == (0, b"")

@@ -1,0 +1,36 @@
+"""`make serve`."""
+
+import os
+import re
+import subprocess
+import sys
+import urllib.request
+
+from django_redislock import list_locks
+
+from ..support.children import ROOT
+from ..support.waiting import wait_until
+
+
+def test_it_serves_the_admin_with_live_and_stuck_locks(server, use_redis, cleanup):
+    use_redis(server.url, {"KEY_PREFIX": "example-shop:lock:"})
+    serve = subprocess.Popen(
+        [sys.executable, ROOT / "example_project" / "serve.py"],
+        env={**os.environ, "REDIS_URL": server.url, "PYTHONUNBUFFERED": "1"},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    cleanup.enter_context(serve)
+    cleanup.callback(serve.kill)
+    url = next(found[1] for line in serve.stdout if (found := re.match(r"Open (\S+)", line)))
+    assert any("Quit the server" in line for line in serve.stdout)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+        assert b"Log in" in page.read()
+
+    wait_until(lambda: sum(lock.waiters for lock in list_locks()) == 3)
+    locks = list_locks()
+    assert [lock.name for lock in locks if lock.stuck] == ["import:supplier-7", "legacy"]
+    assert {lock.mode for lock in locks} == {"exclusive", "shared", "semaphore", "foreign"}
+    serve.terminate()
+    assert serve.wait(30) == 0
+    assert not server.client.exists("example-shop:lock:legacy", "example-shop:lock:restock")
