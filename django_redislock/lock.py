@@ -125,6 +125,8 @@ class Lock:
 
     def _leave(self) -> Scope:
         """The scope that is ending: the innermost in this context, else this runner's last."""
+        if len(self._entered) == 1:
+            return self._entered.popitem()[0]
         for scope in open_scopes():
             if scope in self._entered:
                 break

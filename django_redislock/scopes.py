@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 import threading
+from collections.abc import Iterator
 from contextvars import ContextVar
 from time import monotonic
 
@@ -13,23 +14,40 @@ from .hold import Hold
 from .lease import Lease
 from .ports import call_on_loop
 
-_scopes: ContextVar[tuple[Scope, ...]] = ContextVar("django_redislock_scopes", default=())
+_innermost: ContextVar[Scope | None] = ContextVar("django_redislock_scope", default=None)
+
+# How many open scopes each thread or task has on a name. It spares a new name the
+# walk through all enclosing scopes, of which an ExitStack can open thousands.
+_open_names: dict[tuple[object, str], int] = {}
 
 
 def current_lease() -> Lease | None:
     """The lease of the innermost scope, or None outside any."""
-    return next((scope.lease for scope in open_scopes()), None)
+    scope = _first_open(_innermost.get())
+    return scope.lease if scope else None
 
 
-def open_scopes() -> list[Scope]:
-    """Innermost first. A copied context may still list scopes that have ended."""
-    return [scope for scope in reversed(_scopes.get()) if scope.is_open]
+def open_scopes() -> Iterator[Scope]:
+    """Innermost first."""
+    scope = _first_open(_innermost.get())
+    while scope:
+        yield scope
+        scope = _first_open(scope.outer)
+
+
+def _first_open(scope: Scope | None) -> Scope | None:
+    """A scope may end out of order, or in another context, and so stay in this chain."""
+    while scope and not scope.is_open:
+        scope = scope.outer
+    return scope
 
 
 def enclosing_hold(backend: BaseBackend, name: str) -> Hold | None:
     """A context is inherited by child tasks and threads, so the runner must match too."""
-    for scope in reversed(_scopes.get()):
-        if scope.is_open and scope.runner == current_runner():
+    if _innermost.get() is None or (runner := current_runner(), name) not in _open_names:
+        return None
+    for scope in open_scopes():
+        if scope.runner == runner:
             for hold in scope.lease._to_end:
                 if hold.backend is backend and hold.ticket.name == name:
                     return hold
@@ -44,19 +62,29 @@ def current_runner() -> object:
 
 
 class Scope:
-    __slots__ = ("is_open", "lease", "runner")
+    __slots__ = ("is_open", "lease", "outer", "runner")
 
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self.runner = current_runner()
         self.is_open = True
-        _scopes.set((*_scopes.get(), self))
+        self.outer = _first_open(_innermost.get())
+        if self.outer:
+            self.outer.outer = _first_open(self.outer.outer)  # let ended scopes go
+        for hold in lease._holds:
+            key = (self.runner, hold.ticket.name)
+            _open_names[key] = _open_names.get(key, 0) + 1
+        _innermost.set(self)
 
     def close(self) -> None:
         """Stop being current, and leave the lease as it is."""
         self.is_open = False
-        # Not reset(): a scope may end out of order, or in another context.
-        _scopes.set(tuple([scope for scope in _scopes.get() if scope.is_open]))
+        for hold in self.lease._holds:
+            key = (self.runner, hold.ticket.name)
+            if (others := _open_names.pop(key, 1) - 1) > 0:
+                _open_names[key] = others
+        # Not reset(), which fails across two sync_to_async calls.
+        _innermost.set(_first_open(_innermost.get()))
 
     def exit(self, error: BaseException | None) -> None:
         self.close()

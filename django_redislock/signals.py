@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from django.db import close_old_connections
+from django.db import connections
 from django.dispatch import Signal
 
 from .workers import THREAD_PREFIX
@@ -24,4 +24,4 @@ def send(signal: Signal, **details: Any) -> None:
     if signal.send_robust(None, **details) and (
         threading.current_thread().name.startswith(THREAD_PREFIX)
     ):
-        close_old_connections()  # no request ever ends on our threads
+        connections.close_all()  # no request ever ends on our threads

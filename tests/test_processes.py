@@ -176,7 +176,8 @@ def test_format_1_is_understood(server):
     registry = {
         "format": "1",
         "fence": fence,
-        "sweep": f"{now} 0",
+        "sweep_at": now,
+        "sweep_cursor": 0,
         "lock lock:a": f"f00d-1 - f00d-1 1 0 {until} {until}",
         "ticket f00d-1": f"holding exclusive {until} 60000 {now} {now} {fence} 1 - - {about}",
     }
@@ -243,7 +244,7 @@ def test_an_interrupt_just_after_the_write_leaves_nothing(server, monkeypatch, s
     monkeypatch.setattr(redis.Connection, "send_packed_command", send_then_interrupt)
     with pytest.raises(KeyboardInterrupt), distributed_lock("a"):
         pass
-    assert leftovers(server.client) == []
+    wait_until(lambda: leftovers(server.client) == [], 5)
     assert is_free()
 
 

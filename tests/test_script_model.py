@@ -61,7 +61,8 @@ class Locks(RuleBasedStateMachine):
         return self.client.eval(source, len(keys), *keys, "channel:", *args)
 
     def request(self, ticket, state):
-        return f"{ticket.id} {state} {ticket.mode} {TTL_MS} 1 {ticket.fence} 0 []"
+        fence = ticket.fence if state == "holding" else 0
+        return f"{ticket.id} {state} {ticket.mode} {TTL_MS} 1 {fence} 0 []"
 
     def ask(self, ticket, may_queue=True):
         request = self.request(ticket, "waiting")
@@ -111,7 +112,7 @@ class Locks(RuleBasedStateMachine):
     @rule(n=picks)
     def unlock(self, n):
         ticket = self.pick(n)
-        assert self.run(scripts.UNLOCK, [ticket.name], 0, ticket.id, 1, 0) == 1
+        assert self.run(scripts.UNLOCK, [ticket.name], 0, ticket.id) == 1
         self.end(ticket)
 
     @precondition(lambda self: self.ended)
@@ -119,7 +120,7 @@ class Locks(RuleBasedStateMachine):
     def come_back_too_late(self, n):
         ticket = self.ended[n % len(self.ended)]
         assert self.renew([ticket]) == b"0"
-        assert self.run(scripts.UNLOCK, [ticket.name], 0, ticket.id, 1, 0) == 0
+        assert self.run(scripts.UNLOCK, [ticket.name], 0, ticket.id) == 0
         assert self.run(scripts.FORCE_UNLOCK, [ticket.name], ticket.id) == 0
 
     @precondition(tickets)

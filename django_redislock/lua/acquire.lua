@@ -9,13 +9,39 @@
 --   'busy <holder>'    "now id record", or nothing if the holder is not one of ours
 --   'limit <n>'        others use this lock with a different limit
 
+-- The usual case is the classic lock: nobody else is there, so SET NX decides, and the
+-- records are written whole. It comes first because defining the shared functions
+-- takes longer than all of this.
+do
+  local id, mode, ttl, stamp, about = string.match(ARGV[3], '^(%S+) %S+ (%S+) (%S+) (%S+) 0 0 (.*)')
+  local field = 'lock ' .. KEYS[2]
+  local known = redis.call('HMGET', KEYS[1], field, 'roll', 'format', 'fence', 'sweep_at')
+  if mode == 'exclusive' and not known[1] and not known[2] and known[3] == '1' then
+    local clock = redis.call('TIME')
+    local now_us = clock[1] * 1000000 + clock[2]
+    local now = string.format('%d', now_us / 1000)
+    local ends = string.format('%d', now + ttl)
+    if now < (known[5] or '') and redis.call('SET', KEYS[2], id, 'NX', 'PXAT', ends) then
+      local fence = math.max((known[4] or 0) + 1, now_us)
+      local fence_text = string.format('%d', fence)
+      redis.call('HSET', KEYS[1], 'fence', fence_text,
+        field, id .. ' - ' .. id .. ' 1 0 ' .. ends .. ' ' .. ends,
+        'ticket ' .. id, 'holding exclusive ' .. ends .. ' ' .. ttl .. ' ' .. now .. ' ' .. now
+          .. ' ' .. fence_text .. ' ' .. stamp .. ' - - ' .. about)
+      return fence
+    end
+  end
+end
+
+--[[ shared files ]]
+
 -- Dead tickets on a name that nobody asks for again would stay for ever, so callers
 -- take turns at walking the registry: at once while there is litter, else rarely.
 local function sweep(except)
-  local due, cursor = string.match(read('sweep') or '0 0', '^(%S+) (%S+)')
-  if tonumber(due) > now then
+  if tonumber(read('sweep_at') or 0) > now then
     return
   end
+  local cursor = read('sweep_cursor') or 0
   local page = redis.call('HSCAN', REGISTRY, cursor, 'MATCH', 'lock *', 'COUNT', 40)
   local pause = 250
   for i = 1, #page[2], 2 do
@@ -28,7 +54,7 @@ local function sweep(except)
       end
     end
   end
-  changed.sweep = string.format('%d %s', now + pause, page[1])
+  changed.sweep_at, changed.sweep_cursor = string.format('%d', now + pause), page[1]
 end
 
 local function other_limit(lock, mode)
@@ -78,7 +104,7 @@ local function acquire(lock, request, may_queue)
 end
 
 local key, request = KEYS[2], parse_request(ARGV[3])
-prefetch({'format', 'roll', 'fence', 'sweep', 'lock ' .. key, 'ticket ' .. request.id})
+prefetch({'format', 'roll', 'fence', 'sweep_at', 'lock ' .. key, 'ticket ' .. request.id})
 open_registry(ARGV[2])
 local lock = open_lock(key, redis.pcall('GET', key))
 local result = acquire(lock, request, ARGV[4] == '1')

@@ -107,7 +107,7 @@ class Rig:
             request = "sweeper-1 waiting exclusive 1 1 0 0 []"
             keys, client = ("lock:", "lock:sweeper"), self.server.client
             client.eval(scripts.ACQUIRE.source, 2, *keys, "", 0, request, 0)
-            client.eval(scripts.UNLOCK.source, 2, *keys, "", 0, "sweeper-1", 1, 0)
+            client.eval(scripts.UNLOCK.source, 2, *keys, "", 0, "sweeper-1")
             return not leftovers(client)
 
         with contextlib.suppress(AssertionError):

@@ -43,6 +43,7 @@ class RedisBackend(BaseBackend):
     async def acquire(self, ticket: Ticket, give_up_at: float, port: Port) -> None:
         ticket.id = self._session.new_id()
         ticket.place = self.topology.shard_for(ticket.name)
+        ticket.asked_at = monotonic()
         in_line = retried = False
         while True:
             now = monotonic()
@@ -143,7 +144,7 @@ class RedisBackend(BaseBackend):
             # From here on the keeper finishes the job, if this call fails or is interrupted.
             ticket.ends_at = rest_until if valid else 0
             ticket.deadline = since + max(ticket.ttl, TIMEOUT)
-            ticket.state = "leaving"
+            ticket.state, ticket.asked_at = "leaving", since
             self._keeper.add(ticket)
             try:
                 try:

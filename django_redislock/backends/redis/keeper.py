@@ -181,9 +181,9 @@ class Keeper:
         )
 
     def _interval(self, ticket: Ticket, longest: float) -> float:
-        if ticket.state == "leaving" or ticket in self._urgent:
+        if ticket in self._urgent:
             return 0
-        if ticket.state == "waiting":
+        if ticket.state in ("waiting", "leaving"):
             return TICK
         return min(longest, ticket.ttl / 3 if ticket.state == "holding" else LONGEST)
 

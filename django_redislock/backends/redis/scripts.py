@@ -6,12 +6,18 @@ import hashlib
 from importlib.resources import files
 
 _LUA = files("django_redislock") / "lua"
+_SHARED_FILES_HERE = b"--[[ shared files ]]"
 
 
 class Script:
     def __init__(self, *paths: str) -> None:
-        """Join files under `lua/`, since Redis gives scripts no way to import."""
-        self.source = b"\n".join((_LUA / f"{path}.lua").read_bytes() for path in paths)
+        """Join files under `lua/`, since Redis gives scripts no way to import.
+
+        The last file is the script. The others go at its start, or where it marks their place.
+        """
+        *shared, own = ((_LUA / f"{path}.lua").read_bytes() for path in paths)
+        opening, _, rest = own.rpartition(_SHARED_FILES_HERE)
+        self.source = b"\n".join([opening, *shared, rest])
         self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 

@@ -159,9 +159,7 @@ def bounded_timeouts(options: Mapping[str, Any], limit: float = TIMEOUT) -> dict
 
 def send(connection: Connection, args: Sequence[Any], patience: float | None = None) -> Any:
     connection.send_command(*args)
-    if patience is not None and not connection.can_read(patience):
-        raise redis.TimeoutError(f"no reply in {patience:.2f} s")
-    return connection.read_response()
+    return _reply(connection, patience)
 
 
 def evaluate(
@@ -171,8 +169,17 @@ def evaluate(
     args: Sequence[bytes],
     patience: float | None = None,
 ) -> Any:
-    arguments = (b"%d" % len(keys), *keys, *args)
+    command = (b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *args)
+    # redis-py's packer, which takes any type, would add a tenth to a lock's whole cost.
+    packed = b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in command])
+    connection.send_packed_command([b"*%d\r\n%b" % (len(command), packed)], check_health=False)
     try:
-        return send(connection, (b"EVALSHA", script.sha, *arguments), patience)
+        return _reply(connection, patience)
     except redis_errors.NoScriptError:  # EVAL also puts it back in the server's cache
-        return send(connection, (b"EVAL", script.source, *arguments), patience)
+        return send(connection, (b"EVAL", script.source, *command[2:]), patience)
+
+
+def _reply(connection: Connection, patience: float | None) -> Any:
+    if patience is not None and not connection.can_read(patience):
+        raise redis.TimeoutError(f"no reply in {patience:.2f} s")
+    return connection.read_response()

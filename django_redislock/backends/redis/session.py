@@ -121,8 +121,11 @@ class Session:
 
         def talk(connection: Connection, listener: Listener) -> Any:
             now = monotonic()
-            rest = ticket.ends_at - now if ticket.state == "leaving" else 0
-            args = (ticket.id.encode(), b"%d" % ticket.stamp, b"%d" % max(0, math.ceil(rest * 1e3)))
+            args = [ticket.id.encode()]
+            if ticket.state == "waiting":
+                args += (b"0", b"%d" % ticket.stamp)
+            elif ticket.ends_at > now:
+                args.append(b"%d" % math.ceil((ticket.ends_at - now) * 1e3))
             keys = (shard.prefix, shard.key(ticket.name))
             return evaluate(
                 connection, scripts.UNLOCK, keys, (*_preamble(listener, now), *args), patience

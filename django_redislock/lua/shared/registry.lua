@@ -1,6 +1,6 @@
 -- The registry: one hash without expiry that records every holder and waiter.
 --
--- Every script starts with the files of this folder, and is called with:
+-- The files of this folder are joined to each script, which is called with:
 --   KEYS[1]  the registry
 --   ARGV[1]  what the names of our channels start with
 --
