@@ -44,11 +44,13 @@ def main() -> None:
         with some_locks(url):
             address = f"{HOST}:{free_port()}"
             manage = shlex.join([sys.executable, str(Path(__file__).with_name("manage.py"))])
+            # A URL with a password is the user's own, and must not be printed.
+            variable = "" if "@" in url else f"REDIS_URL={shlex.quote(url)} "
             print(
                 f"\nOpen http://{address}{reverse('admin:django_redislock_lock_changelist')}\n"
                 f"and log in as admin with the password {password}\n\n"
                 "Or, in another terminal:\n"
-                f"  {'' if '@' in url else f'REDIS_URL={shlex.quote(url)} '}{manage} redislock\n",
+                f"  {variable}{manage} redislock\n",
                 flush=True,
             )
             call_command("runserver", address, use_reloader=False)

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import select
 import signal
 import subprocess
 import sys
@@ -161,6 +162,7 @@ def test_nothing_runs_on_when_the_command_is_killed(run):
 def test_the_program_is_stopped_when_the_command_is_frozen(run):
     process = ready(run("a --ttl 1.5", f"trap 'echo stopped; exit' TERM; {FAMILY}; echo unharmed"))
     process.send_signal(signal.SIGSTOP)
+    assert select.select([process.stdout], [], [], 30)[0]
     assert process.stdout.readline() == "stopped\n"
     process.send_signal(signal.SIGCONT)
     assert finish(process)[0] == 1
