@@ -67,7 +67,8 @@ def _wait_for(server: "subprocess.Popen[bytes]", port: int) -> None:
 def _serve_fakeredis(port: int) -> None:
     from fakeredis import TcpFakeServer
 
-    TcpFakeServer((_HOST, port)).serve_forever()
+    with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C reaches this process too
+        TcpFakeServer((_HOST, port)).serve_forever()
 
 
 if __name__ == "__main__":
