@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -80,7 +81,8 @@ class Hold:
         """Called by the backend's threads, which must not wait for users' code."""
         for watcher in list(self.watchers):
             watcher()
-        workers.reports.submit(self.report_loss)
+        with contextlib.suppress(RuntimeError):  # Python is exiting; the owner will report it
+            workers.reports.submit(self.report_loss)
 
     def _send(self, signal: Signal, **details: float) -> None:
         if signal.receivers:

@@ -112,7 +112,7 @@ class Locks(RuleBasedStateMachine):
     @rule(n=picks)
     def unlock(self, n):
         ticket = self.pick(n)
-        assert self.run(scripts.UNLOCK, [ticket.name], 0, ticket.id) == 1
+        assert self.run(scripts.UNLOCK, [ticket.name], 0, ticket.id) > 0
         self.end(ticket)
 
     @precondition(lambda self: self.ended)

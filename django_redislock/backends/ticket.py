@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -61,7 +62,7 @@ class Ticket:
         self.mode = mode
         self.ttl = min(ttl, max_hold) if max_hold else ttl
         self.max_hold = max_hold
-        self.label = label
+        self.label = sys.intern(label)
         self.mutex = threading.RLock()
         self.state: State = "waiting"
         self.id = ""
@@ -69,7 +70,7 @@ class Ticket:
         self.fence = 0
         self.fence_floor = 0  # later grants must exceed this too
         self.granted_at = 0.0
-        self.deadline = 0.0  # the server keeps the lease at least this long
+        self.deadline = 0.0  # of a holder's lease; for others, when the keeper gives up
         self.ends_at = math.inf  # no renewal goes past this
         self.stamp = 0  # counts requests that may have reached the server
         self.asked_at = 0.0  # when the latest one that succeeded was sent
@@ -83,11 +84,12 @@ class Ticket:
     @property
     def lost(self) -> bool:
         """Computed from the clock, so it is right even while the keeper hangs."""
-        if self.state == "holding" and (
-            monotonic() >= self.deadline or self.revoked_fence == self.fence
-        ):
+        if self.state == "holding" and self.is_past(monotonic()):
             self._lost = True
         return self._lost
+
+    def is_past(self, now: float) -> bool:
+        return now >= self.deadline or self.revoked_fence >= self.fence
 
     def mark_lost(self) -> None:
         self._lost = True
@@ -127,7 +129,8 @@ class Ticket:
         try:
             fence, stamp = self.offer
             # After a later request, the offer may belong to a registry that is gone.
-            return stamp == self.stamp and self.accept(fence, self.asked_at)
+            current = stamp == self.stamp and monotonic() < self.deadline
+            return current and self.accept(fence, self.asked_at)
         finally:
             self.mutex.release()
 

@@ -5,7 +5,7 @@
 --   ARGV[3]  the ticket's id
 --   ARGV[4]  optional: milliseconds for which the lock stays taken (min_hold)
 --   ARGV[5]  optional: the ticket's stamp, if the caller may ask for the lock again
--- Returns 1, or 0 if the caller did not hold the lock any more.
+-- Returns 1, 2 if the lock went to a waiter, or 0 if the caller did not hold it any more.
 
 local key, id = KEYS[2], ARGV[3]
 local value = redis.pcall('GET', key)
@@ -51,4 +51,4 @@ else
   admit_waiters(lock)
 end
 commit()
-return held and 1 or 0
+return held and (changed.fence and 2 or 1) or 0

@@ -176,9 +176,7 @@ class Keeper:
             return False
         if ticket.state == "waiting":
             return now > ticket.deadline  # its caller has stopped, as on a closed event loop
-        return (
-            ticket.state == "ended" or now > ticket.deadline or ticket.revoked_fence == ticket.fence
-        )
+        return ticket.state == "ended" or ticket.is_past(now)
 
     def _interval(self, ticket: Ticket, longest: float) -> float:
         if ticket in self._urgent:

@@ -91,9 +91,7 @@ class Server:
             if self._timed_out_at > since:
                 # Else each caller in line would wait out a timeout of its own.
                 raise Unreachable(f"Redis at {self.address} is not answering.")
-            if line.connection is None:
-                line.connection = self._connect()
-            connection = line.connection
+            connection = line.connection or self._connect()
             # Until the talk has ended cleanly, a reply may be left unread on it.
             line.connection = None
             try:
@@ -115,8 +113,15 @@ class Server:
 
     def close(self) -> None:
         self.closed = True
+        self._drop_idle_connections()
+
+    def _drop_idle_connections(self) -> None:
         for line in (*self._lines, self.keeper_line):
-            line.connection = None  # redis-py closes a connection that is dropped
+            if line.mutex.acquire(blocking=False):
+                connection, line.connection = line.connection, None
+                line.mutex.release()
+                if connection:
+                    connection.disconnect()
 
     def _free_line(self) -> Line:
         for line in self._lines:
@@ -144,8 +149,7 @@ class Server:
             self._timed_out_at = monotonic()
         else:
             # What broke one connection has probably broken the idle ones too.
-            for line in self._lines:
-                line.connection = None
+            self._drop_idle_connections()
         failure = NoReply if sent else Unreachable
         return failure(f"Redis at {self.address} can't be reached: {reason}")
 

@@ -9,6 +9,7 @@ import math
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -21,6 +22,8 @@ from . import scripts
 from .listener import Audience, Listener
 from .server import TIMEOUT, Connection, NoReply, Server, evaluate, send
 from .topology import Shard, Topology
+
+_HANDED_OVER = 2  # from unlock.lua
 
 
 class Unacknowledged(LockUnavailable):
@@ -133,10 +136,15 @@ class Session:
 
         shard: Shard = ticket.place
         try:
-            return bool(self._request(shard, talk, patience, since)) or ticket.unanswered
+            verdict = self._request(shard, talk, patience, since)
         except NoReply:
             ticket.unanswered = True
             raise
+        if verdict == _HANDED_OVER:
+            # Redis writes our reply before the waiter's message. If it shares our core,
+            # the lock lies idle until we pause.
+            time.sleep(0)
+        return bool(verdict) or ticket.unanswered
 
     def answer_roll_call(self, shard: Shard, roll_call: bytes, patience: float) -> None:
         def talk(connection: Connection, listener: Listener) -> None:
