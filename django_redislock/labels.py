@@ -16,7 +16,9 @@ def current_task() -> Any:
 
 def label_for(code: str) -> str:
     if task := current_task():
-        code = f"task {task.name}[{task.request.id}]"
+        # The id must survive: by it, a retry knows its own earlier run.
+        run = f"[{task.request.id}]"[-_LONGEST // 2 :]
+        return f"task {task.name}"[: _LONGEST - len(run)] + run
     return code[:_LONGEST]
 
 
