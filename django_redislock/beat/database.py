@@ -52,7 +52,6 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._names: dict[Any, str] = {}  # of the enabled rows, by primary key
         self._former_names: dict[Any, str] = {}
-        self._enabled: Collection[str] = ()
         self._outdated = False
         super().__init__(*args, **kwargs)
 
@@ -69,11 +68,10 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         names = dict(self.Model.objects.enabled().values_list("pk", "name"))
         renamed = {pk: old for pk, old in self._names.items() if names.get(pk, old) != old}
         self._former_names, self._names = self._former_names | renamed, names
-        self._enabled = {*names.values(), *entries}
         return entries
 
     def entry_names(self, entries: Mapping[str, Any]) -> Collection[str]:
-        return self._enabled
+        return {*entries, *self._names.values()}
 
     def recall(self, entry: Any) -> Record:
         if entry.stored_run:

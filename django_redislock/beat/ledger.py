@@ -198,4 +198,7 @@ class Ledger:
 
 
 def _undo(claim: Record, before: Record) -> Record:
-    return replace(before, rank=claim.rank + 1, claimant=None, keep_until=claim.keep_until)
+    """The tick was due by the claimant's clock, so other clocks need no correcting."""
+    return replace(
+        before, rank=claim.rank + 1, claimant=None, lead=None, keep_until=claim.keep_until
+    )

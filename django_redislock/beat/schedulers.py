@@ -205,8 +205,9 @@ class OncePerTickMixin:
         if not due:
             return max(wait, 1e-3)
         # Some schedules are due again the moment they have run: those that ignore the last
-        # run, and any of Celery 5.5's in the hour that repeats. They get the pause they ask for.
-        if record.sent and self._is_due_since(entry, now + 1_000_000)[0]:
+        # run, and Celery 5.5's in the hour that repeats. They get the pause that they ask for.
+        in_repeated_hour = elapsed and from_microseconds(since).astimezone(self.app.timezone).fold
+        if in_repeated_hour or (record.sent and self._is_due_since(entry, now + 1_000_000)[0]):
             return (since - now) / 1e6 + wait if wait > 0 else 1
         return 0
 
