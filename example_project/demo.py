@@ -1,4 +1,4 @@
-"""Race several processes through the shop's checkout, without the lock and with it."""
+"""Race processes through the shop's checkout, without the lock and with it. Then race beats."""
 
 import argparse
 import logging
@@ -9,6 +9,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from threading import Barrier
 
+import beat_demo
 import django
 from demo_redis import redis_url
 from django.core.management import call_command
@@ -36,6 +37,8 @@ def main() -> None:
         call_command("migrate", verbosity=0)
         if only != "beat":
             race_for_the_stock()
+        if only != "checkout":
+            beat_demo.main(url)
 
 
 def race_for_the_stock() -> None:

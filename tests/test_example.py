@@ -11,7 +11,7 @@ import pytest
 from .support.children import ROOT
 from .support.servers import free_port, require
 
-# The beat demo takes long, and has tests of its own.
+# Without the part on beat, which takes much longer.
 CHECKOUT_DEMO = ["demo.py", "checkout"]
 
 
