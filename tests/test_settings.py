@@ -5,6 +5,7 @@ import sys
 from datetime import timedelta
 
 import pytest
+from django.core.checks import run_checks
 from django.core.management import call_command
 from django.core.management.base import SystemCheckError
 
@@ -140,6 +141,16 @@ def test_check_reports_every_faulty_alias(settings):
     settings.REDISLOCK = {"default": {}, "one": {"TTL": -1}, "two": {"CACHE": "missing"}}
     with pytest.raises(SystemCheckError, match=r"(?s)\['one'\].*\['two'\].*2 issues"):
         call_command("check", "--tag", "redislock")
+
+
+@pytest.mark.usefixtures("no_server")
+@pytest.mark.parametrize(
+    ("prefix", "warns"), [("lock:jobs:", True), ("lock:", False), ("j:", False)]
+)
+def test_check_warns_of_a_prefix_inside_another(settings, prefix, warns):
+    settings.REDISLOCK = {"default": {}, "jobs": {"KEY_PREFIX": prefix}}
+    found = [message.id for message in run_checks(tags=["redislock"])]
+    assert found == ["django_redislock.W001"] * warns
 
 
 WATCH_THE_NETWORK = """
