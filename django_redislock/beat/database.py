@@ -89,7 +89,8 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         start = Record.of_start(entry.last_run_at)
         if entry.model.one_off:  # its row is enabled only until it has been sent
             return start
-        if entry.stored_run or (record.sent and record.since >= start.since):
+        # By rank, which unlike the time of a tick never goes back with the sender's clock.
+        if entry.stored_run or (record.sent and record.rank > start.since):
             return record
         return start
 

@@ -17,7 +17,7 @@ from typing import Any
 from celery import beat, schedules
 
 from ..exceptions import LockMisconfigured, LockUnavailable
-from .ledger import LOOK_EVERY, Ledger
+from .ledger import Ledger
 from .records import Record, from_microseconds, to_microseconds
 
 logger = logging.getLogger("django_redislock")
@@ -25,6 +25,8 @@ logger = logging.getLogger("django_redislock")
 Entry = Any  # Celery is untyped
 
 _LONGEST_SLEEP = 5.0  # a tick that another beat gave back is noticed this soon
+_SLEEP_WITHOUT_REDIS = 0.5
+_SLEEP_IN_DOUBT = 0.1
 _LONGEST_RETRY_PAUSE = 8.0  # longer, so that a beat whose broker works gets its turn
 _REMIND_EVERY = 60.0
 # Less is network delay. More is no drift, but a clock that was set, perhaps the server's.
@@ -117,7 +119,7 @@ class OncePerTickMixin:
             if self._reported_at is None or monotonic() - self._reported_at >= _REMIND_EVERY:
                 self._reported_at = monotonic()
                 logger.error("Beat sends nothing until it can use Redis. %s", error)
-            sleep = LOOK_EVERY
+            sleep = _SLEEP_WITHOUT_REDIS
         else:
             if self._reported_at is not None:
                 self._reported_at = None
@@ -143,7 +145,7 @@ class OncePerTickMixin:
         loaded = {name: one for name, one in entries.items() if one is not plans[name].entry}
         self.ledger.offer({name: self.recall(entry) for name, entry in loaded.items()})
         if not self.ledger.sure:
-            return LOOK_EVERY / 4
+            return _SLEEP_IN_DOUBT
 
         news = {}
         for name, plan in plans.items():
@@ -199,7 +201,7 @@ class OncePerTickMixin:
         # An interval is elapsed time, whoever's clock it began on. Other schedules name times
         # of day, and there the sender's clock says which of them it meant.
         elapsed = isinstance(entry.schedule, schedules.schedule) and not entry.schedule.relative
-        since = record.since + (round(skew * 1e6) if elapsed else 0)
+        since = record.since + (round(skew * 1e6) if elapsed and record.sent else 0)
         now = _now(entry)
         due, wait = self._is_due_since(entry, since)
         if not due:
@@ -230,6 +232,11 @@ class OncePerTickMixin:
 
 class PersistentScheduler(OncePerTickMixin, beat.PersistentScheduler):  # type: ignore[misc]
     """Celery's default scheduler, for any number of beats."""
+
+    def remember(self, records: Mapping[str, Record]) -> None:
+        entries = self.schedule
+        super().remember(records)
+        self.schedule = entries  # or the file would be read and parsed again after each tick
 
 
 def _now(entry: Entry) -> int:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from ..backends import get_backend
 from ..backends.redis import RedisBackend
 from ..backends.redis.scripts import Script
-from ..backends.redis.server import Connection, Server, Unreachable, evaluate, send
-from ..exceptions import LockMisconfigured, LockUnavailable
+from ..backends.redis.server import Connection, Server, await_replicas, evaluate, try_twice
+from ..exceptions import LockMisconfigured
 from ..text import to_bytes
 
 T = TypeVar("T")
@@ -41,21 +41,13 @@ class Store:
 
     def request(self, request: Callable[[Server], T]) -> T:
         """Make a request that is safe to repeat, as it is on a connection that proves dead."""
-        try:
-            return self.topology.route(self._shard, request)
-        except Unreachable:
-            return self.topology.route(self._shard, request)
+        return try_twice(lambda: self.topology.route(self._shard, request))
 
     def run(self, server: Server, script: Script, *args: bytes, replicated: bool = False) -> Any:
         def talk(connection: Connection) -> Any:
             reply = evaluate(connection, script, [self.key], args)
-            if replicated and (wanted := self._config.replicas):
-                confirmed = send(connection, ("WAIT", wanted, max(1, int(server.timeout * 500))))
-                if confirmed < wanted:
-                    raise LockUnavailable(
-                        f"Only {confirmed} of the {wanted} replicas that REPLICAS asks for "
-                        "acknowledged the tick."
-                    )
+            if replicated and self._config.replicas:
+                await_replicas(connection, self._config.replicas)
             return reply
 
         return server.use(talk)

@@ -45,7 +45,7 @@ def site(kind, server, start_redis, tmp_path, cleanup):
             },
         }
         site.settings.update(DATABASES={"default": database})
-        manage(site, "migrate", "django_celery_beat")
+        manage(site, "migrate", "django_celery_beat", "--verbosity", "0")
     return site
 
 
@@ -133,6 +133,20 @@ def runs(name):
     return Record.decode(record).runs
 
 
+def test_beats_that_race_under_constant_clearing_repeat_nothing(site):
+    entries = {f"job {n}": PERIOD for n in range(10)}
+    for file in "abc":
+        start_beat(site, file, entries)
+
+    def cleared_and_all_sent_thrice():
+        cache.clear()
+        return all(site.broker.client.llen(f"sent {name}") >= 3 for name in entries)
+
+    wait_until(cleared_and_all_sent_thrice, 60)
+    for name in entries:
+        assert min(gaps(site.events(f"sent {name}"))) > PERIOD / 4
+
+
 def test_beats_ride_out_redis_being_down_and_coming_back_empty(site, server):
     server.kill()
     beats = [start_beat(site, file, {"interval": PERIOD}) for file in "ab"]
@@ -147,6 +161,18 @@ def test_beats_ride_out_redis_being_down_and_coming_back_empty(site, server):
     assert [beat.poll() for beat in beats] == [None, None]
     senders = tuple(f"(pid {beat.pid})" for beat in beats)
     assert list_ticks()[0].sent_by.endswith(senders)
+
+
+def test_a_lone_beat_that_crashes_as_redis_forgets_remembers_its_last_tick(site):
+    # Celery itself saves its state after the first message, and then every three minutes.
+    beat = start_beat(site, "a", {"interval": 1, "slow": 3})
+    site.await_events("sent slow")
+    beat.crash()
+    [before] = [tick for tick in list_ticks() if tick.entry == "slow"]
+    cache.clear()
+    start_beat(site, "a", {"slow": 3600})
+    [after] = wait_until(lambda: [tick for tick in list_ticks() if tick.entry == "slow"])
+    assert after.last_tick == before.last_tick
 
 
 @pytest.mark.parametrize("kind", ["file"])

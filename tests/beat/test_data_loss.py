@@ -64,6 +64,43 @@ def test_a_loss_between_a_look_and_a_claim(world, monkeypatch):
 
 
 @file_only
+def test_a_claim_does_not_trust_what_a_beat_with_an_old_file_wrote_after_a_loss(world, monkeypatch):
+    old, first, second = world.start_beats(3, {"job": 30})
+    old.stop()
+    claim = second.scheduler.ledger.claim
+
+    def overtaken(*args):
+        first.tick()
+        cache.clear()
+        monkeypatch.setattr(ledger, "GRACE", 3600)
+        world.start({"job": 30}, file=old.file).tick()
+        return claim(*args)
+
+    monkeypatch.setattr(second.scheduler.ledger, "claim", overtaken)
+    world.time = 30
+    second.tick()
+    assert world.senders() == [first]
+
+
+@file_only
+def test_a_claim_and_a_loss_in_the_middle_of_a_look(world, monkeypatch):
+    first, second = world.start_beats(2, {"job": 30})
+    run, overtaken = store.Store.run, []
+
+    def late_run(*args, **kwargs):
+        if not overtaken:
+            overtaken.append(True)
+            first.tick()
+            cache.clear()
+        return run(*args, **kwargs)
+
+    monkeypatch.setattr(store.Store, "run", late_run)
+    world.time = 30
+    second.tick()
+    assert world.senders() == [first]
+
+
+@file_only
 def test_a_beat_overtaken_between_its_look_and_its_claim_loses(world, monkeypatch):
     first, second = world.start_beats(2, {"job": 30})
     claim = second.scheduler.ledger.claim

@@ -139,6 +139,17 @@ def test_a_clock_that_is_off_neither_repeats_nor_misses_a_tick(world, skew):
     assert world.sent("cron") == [min(30, 30 - skew), 90 - skew]
 
 
+def test_a_slow_clock_causes_no_burst_just_after_an_entry_was_added(world):
+    exact, slow = world.start({"job": 1}), world.start({"job": 1}, skew=-3)
+    world.settle()
+    for time, order in enumerate([(exact, slow), (slow, exact), (slow, exact)], start=1):
+        world.time = time
+        for one in order:
+            one.tick()
+    assert world.sent()[-3:] == [1, 2, 3]
+    assert world.senders()[-3:] == [exact, slow, slow]
+
+
 def test_a_long_stop_is_followed_by_one_run(world):
     world.start_beats(3, {"job": 10})
     world.run(HOUR, step=HOUR)
