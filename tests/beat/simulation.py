@@ -50,6 +50,25 @@ class Beat:
         wait_until(lambda: self.tick() and (not ledger or ledger.sure))
         self.tick()
 
+    def before_next_claim(self, *actions):
+        """Let things happen after this beat has found an entry due."""
+        ledger = self.scheduler.ledger
+
+        def late_claim(*args):
+            del ledger.claim
+            for action in actions:
+                action()
+            self._enter()
+            return ledger.claim(*args)
+
+        ledger.claim = late_claim
+
+    def break_broker(self):
+        def refuse(*args, **kwargs):
+            raise ConnectionRefusedError("the broker is away")
+
+        self.scheduler.send_task = refuse
+
     def stop(self):
         self.world.beats.remove(self)
         self.scheduler.close()

@@ -48,35 +48,21 @@ def test_a_claim_outlives_both_its_beat_and_the_data(world, server, loss, skew):
 
 
 @file_only
-def test_a_loss_between_a_look_and_a_claim(world, monkeypatch):
-    first, second = world.start_beats(2, {"job": 30})
-    claim = second.scheduler.ledger.claim
-
-    def overtaken(*args):
-        first.tick()
-        cache.clear()
-        return claim(*args)
-
-    monkeypatch.setattr(second.scheduler.ledger, "claim", overtaken)
-    world.time = 30
-    second.tick()
-    assert world.senders() == [first]
-
-
-@file_only
-def test_a_claim_does_not_trust_what_a_beat_with_an_old_file_wrote_after_a_loss(world, monkeypatch):
+@pytest.mark.parametrize("then", ["nothing", "a loss", "a loss and a beat with an old file"])
+def test_a_beat_overtaken_between_its_look_and_its_claim_loses(world, monkeypatch, then):
     old, first, second = world.start_beats(3, {"job": 30})
     old.stop()
-    claim = second.scheduler.ledger.claim
 
-    def overtaken(*args):
-        first.tick()
-        cache.clear()
+    def restart_old():
         monkeypatch.setattr(ledger, "GRACE", 3600)
         world.start({"job": 30}, file=old.file).tick()
-        return claim(*args)
 
-    monkeypatch.setattr(second.scheduler.ledger, "claim", overtaken)
+    actions = {
+        "nothing": [],
+        "a loss": [cache.clear],
+        "a loss and a beat with an old file": [cache.clear, restart_old],
+    }
+    second.before_next_claim(first.tick, *actions[then])
     world.time = 30
     second.tick()
     assert world.senders() == [first]
@@ -95,16 +81,6 @@ def test_a_claim_and_a_loss_in_the_middle_of_a_look(world, monkeypatch):
         return run(*args, **kwargs)
 
     monkeypatch.setattr(store.Store, "run", late_run)
-    world.time = 30
-    second.tick()
-    assert world.senders() == [first]
-
-
-@file_only
-def test_a_beat_overtaken_between_its_look_and_its_claim_loses(world, monkeypatch):
-    first, second = world.start_beats(2, {"job": 30})
-    claim = second.scheduler.ledger.claim
-    monkeypatch.setattr(second.scheduler.ledger, "claim", lambda *a: first.tick() and claim(*a))
     world.time = 30
     second.tick()
     assert world.senders() == [first]
@@ -220,16 +196,9 @@ def test_a_claim_whose_reply_is_lost_is_sent_once(world, server, use_redis, clea
     assert world.sent() == [10, 20, 30]
 
 
-def break_broker(beat, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise ConnectionRefusedError("the broker is away")
-
-    monkeypatch.setattr(beat.scheduler, "send_task", refuse)
-
-
-def test_a_tick_that_was_not_published_goes_to_another_beat(world, monkeypatch, caplog):
+def test_a_tick_that_was_not_published_goes_to_another_beat(world, caplog):
     broken, working = world.start_beats(2, {"job": DAY})
-    break_broker(broken, monkeypatch)
+    broken.break_broker()
     world.time = DAY
     broken.tick()
     assert [tick.last_tick for tick in list_ticks()] == [None]
@@ -239,13 +208,12 @@ def test_a_tick_that_was_not_published_goes_to_another_beat(world, monkeypatch, 
     assert world.messages == [("job", DAY + 1, working)]
 
 
-def test_a_lone_beat_tries_again_with_growing_pauses(world, monkeypatch, caplog):
+def test_a_lone_beat_tries_again_with_growing_pauses(world, caplog):
     [beat] = world.start_beats(1, {"job": DAY})
     world.run(DAY, step=DAY)
-    with pytest.MonkeyPatch.context() as patch:
-        break_broker(beat, patch)
-        world.run(DAY, step=DAY)
-        world.run(20)
+    beat.break_broker()
+    world.run(DAY, step=DAY)
+    world.run(20)
     assert caplog.text.count("gave the tick back") == 5  # after 0, 1, 3, 7 and 15 s
     beat.stop()
     cache.clear()

@@ -11,7 +11,6 @@ from django_redislock.beat.ticks import list_ticks
 
 from ..support.waiting import wait_until
 from .simulation import DAY, HOUR, STOCK
-from .test_data_loss import break_broker
 
 pytestmark = pytest.mark.parametrize("kind", ["database"])
 
@@ -37,17 +36,6 @@ def edit(**fields):
 
 def stored():
     return PeriodicTask.objects.values_list("enabled", "total_run_count", "last_run_at").get()
-
-
-def before_claim(beat, monkeypatch, action):
-    claim, actions = beat.scheduler.ledger.claim, [action]
-
-    def late_claim(*args):
-        while actions:
-            actions.pop()()
-        return claim(*args)
-
-    monkeypatch.setattr(beat.scheduler.ledger, "claim", late_claim)
 
 
 @pytest.mark.parametrize("beats", ["one stock", "three of ours"])
@@ -103,11 +91,11 @@ def test_saving_an_outdated_copy_of_the_row_repeats_nothing(world, name):
     assert world.sent() == [10, 20, 30]
 
 
-def test_a_row_renamed_during_a_claim_is_sent_once(world, monkeypatch):
+def test_a_row_renamed_during_a_claim_is_sent_once(world):
     add(interval=every(30))
     first, second = world.start_beats(2)
     world.run(30, step=30)
-    before_claim(first, monkeypatch, lambda: (edit(name="renamed"), second.tick()))
+    first.before_next_claim(lambda: edit(name="renamed"), second.tick)
     world.run(60, step=30)
     assert world.sent() == [30, 60, 90]
 
@@ -175,10 +163,10 @@ def test_a_beat_that_read_the_one_off_row_too_early_does_not_send(world, monkeyp
     assert world.sent() == ([3, 9] if set_up_again else [3])
 
 
-def test_a_one_off_task_that_was_not_published_stays_enabled(world, monkeypatch):
+def test_a_one_off_task_that_was_not_published_stays_enabled(world):
     add_one_off(world, at=3)
     broken, working = world.start_beats(2)
-    break_broker(broken, monkeypatch)
+    broken.break_broker()
     world.time = 3
     broken.tick()
     assert stored() == (True, 0, None)
@@ -196,7 +184,7 @@ def test_a_one_off_task_waits_for_redis(world, server):
     assert world.sent() == [5]
 
 
-def test_while_rows_cannot_be_written_only_one_off_tasks_wait(world, monkeypatch):
+def test_while_rows_cannot_be_written_only_one_off_tasks_wait(world):
     add_one_off(world, at=2)
     add("periodic", interval=every(2))
     world.start_beats(2)
