@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
@@ -16,6 +16,7 @@ from django.core.management.base import BaseCommand
 from django.http import StreamingHttpResponse
 
 from .acquisition import acquire
+from .commands import errors_in_one_line, unwind_on_sigterm
 from .exceptions import InvalidLock, LockBusy
 from .labels import current_task, label_for
 from .lease import Lease
@@ -23,7 +24,6 @@ from .names import Names, bound_method_in, name_maker, signature_of
 from .options import Options
 from .ports import ASYNC, BLOCKING, Port, run_blocking
 from .scopes import AsyncScope, Scope, enclosing_hold
-from .sigterm import unwind_on_sigterm
 from .streaming import keep_until_closed, requests_of_this_thread
 
 logger = logging.getLogger("django_redislock")
@@ -100,7 +100,7 @@ class _LockedFunction:
         with contextlib.ExitStack() as command:
             if isinstance(instance, BaseCommand):
                 command.enter_context(unwind_on_sigterm())
-                command.enter_context(_errors_in_one_line())
+                command.enter_context(errors_in_one_line())
             names = self._names(args, kwargs)
             try:
                 lease = run_blocking(self._acquire(names, args, kwargs, BLOCKING))
@@ -209,14 +209,3 @@ def _on_event_loop() -> bool:
     except RuntimeError:
         return False
     return True
-
-
-@contextlib.contextmanager
-def _errors_in_one_line() -> Iterator[None]:
-    """Where no handler is configured, logging would print each error a second time."""
-    handler = logging.NullHandler()
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)

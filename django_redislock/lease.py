@@ -18,7 +18,15 @@ _ending: set[asyncio.Task[bool]] = set()  # the event loop keeps only weak refer
 class Lease:
     """One acquisition of a lock, or of several taken together."""
 
-    __slots__ = ("__weakref__", "_holds", "_min_hold", "_to_end", "_until_commit", "_was_lost")
+    __slots__ = (
+        "__weakref__",
+        "_by_hand",
+        "_holds",
+        "_min_hold",
+        "_to_end",
+        "_until_commit",
+        "_was_lost",
+    )
 
     def __init__(self, min_hold: float, until_commit: bool, holds: Sequence[Hold] = ()) -> None:
         self._min_hold = min_hold
@@ -26,6 +34,7 @@ class Lease:
         self._holds: list[Hold] = []
         self._to_end: list[Hold] = []
         self._was_lost = False
+        self._by_hand = False
         for hold in holds:
             self._add(hold)
 
@@ -67,12 +76,12 @@ class Lease:
 
         Raises `LockLost` if it was lost, unless another exception is on its way.
         """
-        succeeded = sys.exc_info()[1] is None
+        self._by_hand, succeeded = True, sys.exc_info()[1] is None
         if self._end(succeeded) and succeeded:
             raise self._loss()
 
     async def arelease(self) -> None:
-        succeeded = sys.exc_info()[1] is None
+        self._by_hand, succeeded = True, sys.exc_info()[1] is None
         if await self._aend(succeeded) and succeeded:
             raise self._loss()
 
@@ -81,6 +90,11 @@ class Lease:
         return f"<Lease {self.name!r} fence={self.fence} {state}>"
 
     # The rest is for this package alone.
+
+    @property
+    def _deadline(self) -> float:
+        """When it will be lost unless renewed, by `time.monotonic()`."""
+        return 0 if self.lost else min(hold.ticket.deadline for hold in self._holds)
 
     def _add(self, hold: Hold) -> None:
         self._holds.append(hold)
@@ -123,7 +137,7 @@ class Lease:
         self, hold: Hold, min_hold: float, databases: list[transactions.Connection]
     ) -> None:
         try:
-            kept = [transactions.keep(hold, database, min_hold) for database in databases]
+            kept = [transactions.keep(hold, db, min_hold, not self._by_hand) for db in databases]
             if not any(kept):
                 hold.rest_for(min_hold)
             elif len(hold.leases) == 1:

@@ -128,9 +128,7 @@ class AsyncScope(Scope):
 
     def _set_timer(self) -> None:
         # The loop's own timer, so that the body stops on time even if the keeper hangs.
-        deadline = min(hold.ticket.deadline for hold in self.lease._holds)
-        delay = 0 if self.lease.lost else deadline - monotonic()
-        self._timer = self._loop.call_later(delay, self._look)
+        self._timer = self._loop.call_later(self.lease._deadline - monotonic(), self._look)
 
     def _look_soon(self) -> None:
         call_on_loop(self._loop, self._look)

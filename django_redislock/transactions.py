@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import copy
 import gc
-import os
 import sys
 import threading
 import weakref
@@ -26,6 +25,7 @@ from django.dispatch import receiver
 
 from .backends.base import BaseBackend
 from .hold import Hold
+from .workers import register_at_fork
 
 Connection = Any
 
@@ -34,7 +34,7 @@ _kept_mutex = threading.RLock()  # reentrant, as a finalizer can run at any poin
 _all_threads: weakref.WeakValueDictionary[int, Connection] = weakref.WeakValueDictionary()
 
 
-os.register_at_fork(
+register_at_fork(
     before=_kept_mutex.acquire,
     after_in_parent=_kept_mutex.release,
     after_in_child=_kept_mutex.release,
@@ -76,7 +76,8 @@ def kept_in_this_thread(backend: BaseBackend, name: str) -> Hold | None:
     return hold if hold and not hold.leases else None
 
 
-def keep(hold: Hold, connection: Connection, min_hold: float) -> bool:
+def keep(hold: Hold, connection: Connection, min_hold: float, scoped: bool) -> bool:
+    """`scoped` says that the lock was taken inside all the savepoints that are open now."""
     if not connection.commit_on_exit:
         return False  # autocommit is off, and Django doesn't report a manual commit
     if connection.closed_in_transaction:
@@ -111,7 +112,8 @@ def keep(hold: Hold, connection: Connection, min_hold: float) -> bool:
         connection.on_commit(_Hook(end))
         # First in line: a hook that raises can't strand the lock, and a task that
         # a hook starts finds it free.
-        connection.run_on_commit.insert(0, connection.run_on_commit.pop())
+        savepoints, *hook = connection.run_on_commit.pop()
+        connection.run_on_commit.insert(0, (savepoints if scoped else set(), *hook))
     return True
 
 

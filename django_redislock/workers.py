@@ -7,6 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 THREAD_PREFIX = "redislock"
 
+# Windows has no fork.
+register_at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **hooks: None)
+
 calls: ThreadPoolExecutor  # async callers' round trips
 reports: ThreadPoolExecutor  # users' receivers and log handlers, kept away from renewals
 
@@ -30,4 +33,4 @@ def _start_afresh() -> None:
 
 
 _start_afresh()
-os.register_at_fork(after_in_child=_start_afresh)
+register_at_fork(after_in_child=_start_afresh)

@@ -88,8 +88,13 @@ class Locks(RuleBasedStateMachine):
     @rule(
         name=strategies.sampled_from(NAMES),
         mode=strategies.sampled_from(["exclusive", "shared", "2"]),
+        callers=strategies.integers(1, 3),
         may_queue=strategies.sampled_from([True, True, False]),
     )
+    def arrive(self, name, mode, callers, may_queue):
+        for _ in range(callers):
+            self.acquire(name, mode, may_queue)
+
     def acquire(self, name, mode, may_queue):
         ticket, lock = Ticket(f"p-{next(self.serials)}", name, mode), self.model[name]
         reply = self.ask(ticket, may_queue)

@@ -90,6 +90,15 @@ class TestRealTransactions:
             assert "a" in taken()
         assert taken() == []
 
+    def test_a_release_in_a_savepoint_that_rolls_back_still_waits(self, lock):
+        with transaction.atomic():
+            lease = lock().acquire()
+            with pytest.raises(KeyError), transaction.atomic():
+                lease.release()
+                raise KeyError
+            assert list_locks()
+        assert not list_locks()
+
     def test_rolling_back_the_savepoint_around_the_scope_frees_it(self, lock):
         with transaction.atomic():
             with rolled_back(), lock():

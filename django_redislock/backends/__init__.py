@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from django.core.signals import setting_changed
@@ -11,6 +10,7 @@ from django.utils.module_loading import import_string
 
 from .. import conf
 from ..exceptions import LockMisconfigured
+from ..workers import register_at_fork
 from .base import BaseBackend
 
 _backends: dict[str, BaseBackend] = {}
@@ -44,4 +44,4 @@ def _reset(*, setting: str, **kwargs: Any) -> None:
             _backends.popitem()[1].retire()
 
 
-os.register_at_fork(after_in_child=_backends.clear)
+register_at_fork(after_in_child=_backends.clear)

@@ -20,27 +20,21 @@ from ..lease import Lease
 from . import guard
 
 _POLL = 0.025
-_PASSED_ON = (
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-)
+_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
 
 def supervise(words: Sequence[str], lease: Lease, kill_after: float) -> int:
     """Return the program's exit status, as a shell would give it."""
     received: list[int] = []
+    passed_on = [signal.Signals[name] for name in _PASSED_ON]
     environment = {**os.environ, "REDISLOCK_FENCE": str(lease.fence)}
     with (
-        _handling(_PASSED_ON, lambda number, frame: received.append(number)),
+        _handling(passed_on, lambda number, frame: received.append(number)),
         _handling([signal.SIGTSTP], lambda number, frame: None),  # Ctrl-Z would stop renewal
         contextlib.closing(_Guard(kill_after)) as watchman,
-        contextlib.closing(_Program(words, environment, watchman, _deadline(lease))) as program,
+        contextlib.closing(_Program(words, environment, watchman, lease._deadline)) as program,
     ):
-        while watchman.allow(program.group, _deadline(lease)):
+        while watchman.allow(program.group, lease._deadline):
             if program.wait(_POLL):
                 if not lease.lost:
                     watchman.dismiss()
@@ -50,10 +44,6 @@ def supervise(words: Sequence[str], lease: Lease, kill_after: float) -> int:
         # The guard has stopped the program, or has itself been killed.
         program.send(signal.SIGKILL)
         return program.status
-
-
-def _deadline(lease: Lease) -> float:
-    return 0 if lease.lost else min(hold.ticket.deadline for hold in lease._holds)
 
 
 @contextlib.contextmanager

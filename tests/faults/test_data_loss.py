@@ -133,6 +133,31 @@ def test_with_memory_full_only_acquire_fails(server, lock, threads):
     assert leftovers(server.client) == []
 
 
+def test_with_memory_full_waiters_keep_their_places(server, spawn):
+    with distributed_lock("a"):
+        spawn(hold, "a", {"wait": 60})
+        wait_until(waiters)
+        server.client.config_set("maxmemory", 1)
+        wait_until(lambda: get_lock("a").queue[0].waiting_for > 3)
+
+
+def test_after_a_restart_a_process_waits_for_holders_that_are_not_back_yet(server, spawn, threads):
+    assert is_free()
+    holder = spawn(hold, "a")
+    holder.recv()
+    holder.freeze()
+    server.restart_empty()
+    wait_until(server.client.pubsub_channels)
+    contender = threads.submit(is_free)
+    wait_until(lambda: contender.done() or waiters_recorded(server))
+    holder.thaw()
+    assert contender.result() is False
+
+
+def waiters_recorded(server):
+    return b"waiting" in b" ".join(server.client.hvals("lock:"))
+
+
 def test_holders_restore_their_locks_after_an_empty_restart(server, spawn, lock):
     other = spawn(hold, "other")
     other.recv()

@@ -115,10 +115,11 @@ def test_an_async_body_is_cancelled_while_the_keeper_hangs(proxy):
 
 def test_no_call_hangs_on_a_frozen_server(server, threads):
     async def crowd():
+        await asyncio.gather(*(lease.arelease() for lease in leases))
         taking = [distributed_lock(f"task:{n}").aacquire() for n in range(100)]
         return await asyncio.gather(*taking, return_exceptions=True)
 
-    lease = distributed_lock("a").acquire()
+    lease, *leases = (distributed_lock(f"held:{n}").acquire() for n in range(100))
     server.freeze()
     takers = [threads.submit(distributed_lock(f"thread:{n}").acquire) for n in range(100)]
     tasks = threads.submit(asyncio.run, crowd())

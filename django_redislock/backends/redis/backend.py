@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -12,13 +11,15 @@ from ...conf import Config
 from ...exceptions import InvalidLock, LockBusy, LockUnavailable
 from ...info import LockInfo
 from ...ports import Port
+from ...workers import register_at_fork
 from ..base import BaseBackend
 from ..ticket import Ticket
 from .caches import topology_of_cache
 from .keeper import TICK, Keeper
 from .listener import GRACE
-from .listing import Listing, parse_holder
-from .server import TIMEOUT, Unreachable
+from .listing import Listing
+from .records import parse_holder
+from .server import TIMEOUT, Unreachable, try_twice
 from .topology import Topology
 
 logger = logging.getLogger("django_redislock")
@@ -50,7 +51,7 @@ class RedisBackend(BaseBackend):
             ticket.rung = False
             ticket.deadline = now + 2 * _LONGEST_SLEEP
             try:
-                verdict = await port.call(self._ask, ticket, now < give_up_at, now)
+                verdict = await port.call(self._ask, ticket, now < give_up_at)
             except LockUnavailable as error:
                 if isinstance(error, Unreachable) and not retried:
                     retried = True
@@ -70,13 +71,13 @@ class RedisBackend(BaseBackend):
         if ticket.asked_at + ticket.ttl / 3 < monotonic() + TICK:
             self._keeper.wake()
 
-    def _ask(self, ticket: Ticket, may_queue: bool, since: float) -> bytes:
+    def _ask(self, ticket: Ticket, may_queue: bool) -> bytes:
         with ticket.mutex:
             if ticket.state != "waiting":  # cancelled while this call waited for a thread
                 return b""
             # Before the request, so that a roll call is not answered without it.
             self._keeper.add(ticket)
-            verdict = self._session.ask(ticket, may_queue, since)
+            verdict = self._session.ask(ticket, may_queue)
             if verdict.startswith((b"busy", b"limit")):
                 ticket.state = "ended"
                 self._keeper.forget(ticket)
@@ -126,14 +127,11 @@ class RedisBackend(BaseBackend):
     def _renew_now(self, ticket: Ticket) -> None:
         with ticket.mutex:
             if ticket.state == "holding" and not ticket.lost:
-                try:
-                    self._session.renew([ticket])
-                except Unreachable:
-                    self._session.renew([ticket])
+                try_twice(lambda: self._session.renew([ticket]))
 
     def release(self, ticket: Ticket, rest_until: float = 0) -> bool:
-        since = monotonic()
         with ticket.mutex:
+            now = monotonic()
             if ticket.state not in ("waiting", "holding"):
                 return False
             granted, valid = ticket.state == "holding", not ticket.lost
@@ -143,14 +141,11 @@ class RedisBackend(BaseBackend):
                 return False
             # From here on the keeper finishes the job, if this call fails or is interrupted.
             ticket.ends_at = rest_until if valid else 0
-            ticket.deadline = since + max(ticket.ttl, TIMEOUT)
-            ticket.state, ticket.asked_at = "leaving", since
+            ticket.deadline = now + max(ticket.ttl, TIMEOUT)
+            ticket.state, ticket.asked_at = "leaving", now
             self._keeper.add(ticket)
             try:
-                try:
-                    held = self._session.unlock(ticket, since=since)
-                except Unreachable:
-                    held = self._session.unlock(ticket)
+                held = try_twice(lambda: self._session.unlock(ticket))
             except LockUnavailable as error:
                 logger.warning(
                     "Lock %r was not released, and will be retried: %s", ticket.name, error
@@ -181,4 +176,4 @@ def _stop_keepers() -> None:
     _keepers.clear()
 
 
-os.register_at_fork(after_in_child=_stop_keepers)
+register_at_fork(after_in_child=_stop_keepers)

@@ -3,137 +3,25 @@
 from __future__ import annotations
 
 import itertools
-import json
 import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ...conf import Config
 from ...exceptions import LockUnavailable
-from ...info import HolderInfo, LockInfo, WaiterInfo
+from ...info import LockInfo
 from ...text import from_bytes, to_bytes
-from ..ticket import EXCLUSIVE, SHARED
 from . import scripts
-from .server import TIMEOUT, NoReply, Server, Unreachable, evaluate
+from .records import Reading
+from .server import TIMEOUT, NoReply, Server, Unreachable, evaluate, try_twice
 from .topology import Shard, Topology
 
 _SCAN_STEP = 1000
 _BATCH = 100
 _LOCK_FIELD = b"lock "
-
-
-@dataclass
-class _Record:
-    """A ticket as records.lua stores it, with times in seconds from now."""
-
-    id: str
-    state: str
-    mode: str
-    expires_in: float
-    ttl: float
-    age: float
-    renewed_ago: float
-    fence: int
-    host: str
-    pid: int
-    label: str
-    max_hold: float | None
-    listening: bool
-
-    @classmethod
-    def parse(cls, line: str, now: int) -> _Record:
-        id_, state, mode, expires, ttl, since, renewed, fence, *_, about = line.split(" ", 11)
-        times = (int(expires) - now, int(ttl), now - int(since), now - int(renewed))
-        expires_in, lease, age, renewed_ago = (ms / 1000 for ms in times)
-        return cls(
-            id_,
-            state,
-            mode,
-            expires_in,
-            lease,
-            age,
-            renewed_ago,
-            int(fence),
-            *json.loads(about)[:5],
-        )
-
-    @property
-    def process(self) -> str:
-        return self.id.partition("-")[0]
-
-    @property
-    def mode_name(self) -> str:
-        return self.mode if self.mode in (EXCLUSIVE, SHARED) else "semaphore"
-
-    def as_holder(self, alive: bool | None = None, expires: bool = True) -> HolderInfo:
-        return HolderInfo(
-            id=self.id,
-            host=self.host,
-            pid=self.pid,
-            label=self.label,
-            held_for=self.age,
-            expires_in=self.expires_in if expires else None,
-            fence=self.fence,
-            renewed_ago=self.renewed_ago,
-            ttl=self.ttl,
-            max_hold=self.max_hold,
-            alive=alive,
-            resting=self.state == "resting",
-        )
-
-    def as_waiter(self) -> WaiterInfo:
-        return WaiterInfo(self.id, self.host, self.pid, self.label, self.mode_name, self.age)
-
-
-def parse_holder(detail: bytes) -> HolderInfo:
-    """The holder in a 'busy' verdict of acquire.lua."""
-    now, _, line = detail.decode().partition(" ")
-    return _Record.parse(line, int(now)).as_holder()
-
-
-@dataclass
-class _Reading:
-    """What inspect.lua says about one lock."""
-
-    name: str
-    key_expires_in: float | None
-    size: int
-    foreign_id: str | None
-    complete: bool
-    records: list[_Record]
-
-    @classmethod
-    def parse(cls, name: str, text: bytes, now: int) -> _Reading:
-        head, *lines = text.decode().split("\n")
-        key_ttl, size, foreign_id, ending = head.split()
-        return cls(
-            name,
-            int(key_ttl) / 1000 if int(key_ttl) >= 0 else None,
-            int(size),
-            None if foreign_id == "-" else foreign_id,
-            ending == "end",
-            [_Record.parse(line, now) for line in lines],
-        )
-
-    def as_lock(self, alias: str, alive: dict[str, bool]) -> LockInfo | None:
-        live = [record for record in self.records if record.expires_in >= 0]
-        held = [record for record in live if record.state != "waiting"]
-        queue = tuple(record.as_waiter() for record in live if record.state == "waiting")
-        if self.foreign_id:
-            holder = HolderInfo(self.foreign_id, expires_in=self.key_expires_in)
-            return LockInfo(self.name, alias, "foreign", None, (holder,), len(queue), queue)
-        if not held:
-            return None
-        expires = self.key_expires_in is not None
-        holders = tuple(
-            record.as_holder(alive.get(record.process) if record.listening else None, expires)
-            for record in held
-        )
-        limit = int(held[0].mode) if held[0].mode.isdecimal() else None
-        return LockInfo(self.name, alias, held[0].mode_name, limit, holders, len(queue), queue)
 
 
 class Listing:
@@ -190,24 +78,24 @@ class Listing:
 
         return [field.removeprefix(_LOCK_FIELD) for field in self._topology.route(shard, request)]
 
-    def _read(self, shard: Shard, names: Sequence[str]) -> Iterator[_Reading]:
+    def _read(self, shard: Shard, names: Sequence[str]) -> Iterator[Reading]:
         done = 0
         while done < len(names):
             batch = names[done : done + _BATCH]
             now, _, *texts = self._look(shard, batch)
             for name, text in zip(batch, texts, strict=False):
-                reading = _Reading.parse(name, text, now)
+                reading = Reading.parse(name, text, now)
                 yield reading if reading.complete else self._read_on(shard, reading)
             done += len(texts)
 
-    def _read_on(self, shard: Shard, start: _Reading) -> _Reading:
+    def _read_on(self, shard: Shard, start: Reading) -> Reading:
         """The rest of a lock with more tickets than one call takes."""
         records = {record.id: record for record in start.records}
         page, allowance = start, 2 * start.size  # a busy queue could be followed for ever
         while not page.complete and allowance > 0:
             seen = [record.id.encode() for record in reversed(page.records)]
             now, _, text = self._look(shard, [start.name], *seen)
-            page = _Reading.parse(start.name, text, now)
+            page = Reading.parse(start.name, text, now)
             records.update((record.id, record) for record in page.records)
             allowance -= len(page.records)
         return replace(start, records=list(records.values()))
@@ -230,10 +118,7 @@ class Listing:
         return dict.fromkeys(processes, False) | found
 
     def _look(self, shard: Shard, names: Sequence[str], *seen: bytes) -> Any:
-        try:
-            return self._run(shard, scripts.INSPECT, names, *seen)
-        except Unreachable:  # as on a connection that the server closed for being idle
-            return self._run(shard, scripts.INSPECT, names, *seen)
+        return try_twice(lambda: self._run(shard, scripts.INSPECT, names, *seen))
 
     def _run(self, shard: Shard, script: scripts.Script, names: Sequence[str], *args: bytes) -> Any:
         keys = [shard.prefix, *map(shard.key, names)]

@@ -7,6 +7,7 @@ disconnects it, and it may have no timeout.
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
@@ -24,6 +25,7 @@ Connection = Any  # redis-py's connection classes are untyped
 
 TIMEOUT = 2.0
 _CALLER_CONNECTIONS = 8
+_FAIL_FAST_FOR = 0.5
 
 _OUR_OPTIONS: dict[str, Any] = {
     "decode_responses": False,
@@ -52,6 +54,10 @@ class Redirected(Unreachable):
     """The keys are on another node of the cluster, or on their way there."""
 
 
+class Unacknowledged(LockUnavailable):
+    """Too few replicas confirmed a write. The primary has it all the same."""
+
+
 class Line:
     """One connection, opened on first use and used by one thread at a time."""
 
@@ -73,7 +79,8 @@ class Server:
         self._lines = [Line() for _ in range(_CALLER_CONNECTIONS)]
         self._in_turn = itertools.cycle(self._lines)
         self.keeper_line = Line()  # renewals never queue behind callers
-        self._timed_out_at = 0.0
+        self._timeouts = 0  # in a row
+        self._hanging_until = 0.0
         self.closed = False
 
     def channel_scope(self) -> bytes:
@@ -83,33 +90,37 @@ class Server:
     def new_connection(self) -> Connection:
         return self._connection_class(**self._options)
 
-    def use(self, talk: Callable[[Connection], T], line: Line | None = None, since: float = 0) -> T:
-        """Run `talk` on a connection. `since` is when its caller began to wait."""
-        since = since or monotonic()
-        line = line or self._free_line()
+    def use(self, talk: Callable[[Connection], T], own_line: Line | None = None) -> T:
+        """Run `talk` on a connection, and turn its failures into `LockUnavailable`."""
+        line = own_line or self._free_line()
         with line.mutex:
-            if self._timed_out_at > since:
+            if self._timeouts > 1 and not own_line and monotonic() < self._hanging_until:
                 # Else each caller in line would wait out a timeout of its own.
                 raise Unreachable(f"Redis at {self.address} is not answering.")
-            connection = line.connection or self._connect()
-            # Until the talk has ended cleanly, a reply may be left unread on it.
-            line.connection = None
+            # Until the talk has ended cleanly, a reply may be left unread on the connection.
+            connection, line.connection = line.connection, None
+            sent = False
             try:
+                if connection is None:
+                    connection = self.new_connection()
+                    connection.connect()
+                sent = True
                 result = talk(connection)
             except BaseException as error:
-                connection.disconnect()
+                if connection:
+                    connection.disconnect()
+                if isinstance(error, redis.TimeoutError) and not own_line:
+                    self._timeouts += 1
+                    self._hanging_until = monotonic() + _FAIL_FAST_FOR
                 if isinstance(error, redis.RedisError | OSError):
-                    raise self._explain(error, sent=True) from error
+                    raise self._explain(error, sent) from error
                 raise
-            line.connection = connection
+            line.connection, self._timeouts = connection, 0
             return result
 
     def command(self, *args: Any) -> Any:
         """Send a command that can safely be sent twice."""
-        try:
-            return self.use(lambda connection: send(connection, args))
-        except NoReply:  # as on a connection that the server closed for being idle
-            return self.use(lambda connection: send(connection, args))
+        return try_twice(lambda: self.use(lambda connection: send(connection, args)))
 
     def close(self) -> None:
         self.closed = True
@@ -129,15 +140,7 @@ class Server:
                 return line
         return next(self._in_turn)
 
-    def _connect(self) -> Connection:
-        try:
-            connection = self.new_connection()
-            connection.connect()
-        except (redis.RedisError, OSError) as error:
-            raise self._explain(error, sent=False) from error
-        return connection
-
-    def _explain(self, error: Exception, *, sent: bool) -> LockUnavailable:
+    def _explain(self, error: Exception, sent: bool) -> LockUnavailable:
         reason = printable(str(error))
         if isinstance(error, _REDIRECTIONS):
             return Redirected(f"Redis at {self.address} is moving the lock's slot: {reason}")
@@ -145,13 +148,29 @@ class Server:
             return Unreachable(f"Redis at {self.address} is not a working primary: {reason}")
         if isinstance(error, redis.ResponseError | redis.AuthenticationError):
             return LockUnavailable(f"Redis at {self.address} refused: {reason}")
-        if isinstance(error, redis.TimeoutError):
-            self._timed_out_at = monotonic()
-        else:
-            # What broke one connection has probably broken the idle ones too.
-            self._drop_idle_connections()
+        # What broke one connection has probably broken the idle ones too.
+        self._drop_idle_connections()
         failure = NoReply if sent else Unreachable
         return failure(f"Redis at {self.address} can't be reached: {reason}")
+
+
+def try_twice(request: Callable[[], T]) -> T:
+    """The first try may meet a connection that the server closed for being idle."""
+    try:
+        return request()
+    except Unreachable:
+        return request()
+
+
+def await_replicas(connection: Connection, wanted: int, patience: float | None = None) -> None:
+    """Call it on the connection that wrote, since WAIT counts no other's writes."""
+    seconds = min(patience or TIMEOUT, connection.socket_timeout / 2)
+    confirmed = send(connection, ("WAIT", wanted, math.ceil(seconds * 1e3)))
+    if confirmed < wanted:
+        raise Unacknowledged(
+            f"Only {confirmed} of the {wanted} replicas that REPLICAS asks for acknowledged the "
+            "write."
+        )
 
 
 def bounded_timeouts(options: Mapping[str, Any], limit: float = TIMEOUT) -> dict[str, float]:

@@ -15,19 +15,14 @@ from time import monotonic
 from typing import Any
 
 from ...conf import Config
-from ...exceptions import LockUnavailable
 from ...text import to_bytes
 from ..ticket import Ticket
 from . import scripts
 from .listener import Audience, Listener
-from .server import TIMEOUT, Connection, NoReply, Server, evaluate, send
+from .server import TIMEOUT, Connection, NoReply, Server, Unacknowledged, await_replicas, evaluate
 from .topology import Shard, Topology
 
 _HANDED_OVER = 2  # from unlock.lua
-
-
-class Unacknowledged(LockUnavailable):
-    """Too few replicas confirmed a write. The primary has it all the same."""
 
 
 class Session:
@@ -56,7 +51,7 @@ class Session:
         for listener in list(self._listeners.values()):
             listener.disconnect()
 
-    def ask(self, ticket: Ticket, may_queue: bool, since: float) -> bytes:
+    def ask(self, ticket: Ticket, may_queue: bool) -> bytes:
         """Try for the lock. Returns the script's verdict, which is empty after a grant."""
 
         def request(server: Server) -> Any:
@@ -64,7 +59,7 @@ class Session:
             if not listener.live:
                 # A holder that doesn't listen yet would miss a roll call.
                 listener.tried.wait(TIMEOUT)
-            return server.use(lambda connection: talk(connection, listener), None, since)
+            return server.use(lambda connection: talk(connection, listener))
 
         def talk(connection: Connection, listener: Listener) -> Any:
             sent_at = monotonic()
@@ -79,7 +74,7 @@ class Session:
             if not isinstance(reply, int):
                 return reply
             if self._replicas:
-                self._await_replicas(connection, TIMEOUT / 2)
+                await_replicas(connection, self._replicas)
             return b"" if ticket.accept(reply, sent_at) else b"recovering"
 
         shard: Shard = ticket.place
@@ -101,7 +96,7 @@ class Session:
             verdicts = evaluate(connection, scripts.RENEW, keys, args, patience)
             # A renewal that a failover can undo must not move the deadline.
             if self._replicas and any(ticket.state == "holding" for ticket in tickets):
-                self._await_replicas(connection, min(patience or TIMEOUT, TIMEOUT / 2))
+                await_replicas(connection, self._replicas, patience)
             return sent_at, verdicts
 
         shard: Shard = tickets[0].place
@@ -119,7 +114,7 @@ class Session:
             else:
                 ticket.lose()
 
-    def unlock(self, ticket: Ticket, patience: float | None = None, since: float = 0) -> bool:
+    def unlock(self, ticket: Ticket, patience: float | None = None) -> bool:
         """Returns False only if the ticket had certainly lost its place before."""
 
         def talk(connection: Connection, listener: Listener) -> Any:
@@ -136,7 +131,7 @@ class Session:
 
         shard: Shard = ticket.place
         try:
-            verdict = self._request(shard, talk, patience, since)
+            verdict = self._request(shard, talk, patience)
         except NoReply:
             ticket.unanswered = True
             raise
@@ -158,12 +153,11 @@ class Session:
         shard: Shard,
         talk: Callable[[Connection, Listener], Any],
         patience: float | None,
-        since: float = 0,
     ) -> Any:
         def request(server: Server) -> Any:
             listener = self._listener(server)
             line = server.keeper_line if patience else None
-            return server.use(lambda connection: talk(connection, listener), line, since)
+            return server.use(lambda connection: talk(connection, listener), line)
 
         return self.topology.route(shard, request)
 
@@ -186,16 +180,6 @@ class Session:
         return (
             f"{ticket.id} {ticket.state} {ticket.mode} {lease} {ticket.stamp} {fence} {age} {about}"
         ).encode()
-
-    def _await_replicas(self, connection: Connection, seconds: float) -> None:
-        """WAIT counts only the writes of its own connection."""
-        seconds = min(seconds, connection.socket_timeout / 2)
-        confirmed = send(connection, ("WAIT", self._replicas, math.ceil(seconds * 1e3)))
-        if confirmed < self._replicas:
-            raise Unacknowledged(
-                f"Only {confirmed} of the {self._replicas} replicas that REPLICAS asks for "
-                "acknowledged the lock."
-            )
 
 
 def _preamble(listener: Listener, now: float) -> tuple[bytes, bytes]:

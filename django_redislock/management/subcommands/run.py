@@ -8,13 +8,13 @@ from argparse import ArgumentParser, Namespace
 from django.core.management.base import BaseCommand, CommandError
 
 from ...acquisition import acquire
+from ...commands import unwind_on_sigterm
 from ...durations import to_seconds
 from ...exceptions import LockBusy
 from ...labels import label_for
 from ...names import check_names
 from ...options import check_options
 from ...ports import BLOCKING, run_blocking
-from ...sigterm import unwind_on_sigterm
 from ..supervisor import supervise
 
 HELP = "Run a program under a lock: run NAME [options] -- PROGRAM [ARGUMENT ...]"

@@ -1,18 +1,33 @@
-"""By default SIGTERM ends Python at once, which would leave the lock to expire."""
+"""What a decorated management command gets besides its lock."""
 
 from __future__ import annotations
 
 import contextlib
-import os
+import logging
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
 
+from .workers import register_at_fork
+
+logger = logging.getLogger("django_redislock")
+
+
+@contextlib.contextmanager
+def errors_in_one_line() -> Iterator[None]:
+    """Where no handler is configured, logging would print each error a second time."""
+    handler = logging.NullHandler()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
 
 @contextlib.contextmanager
 def unwind_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into `SystemExit`, unless the program handles it."""
+    """Unless the program handles it, SIGTERM ends Python at once and leaves the lock taken."""
     if (
         threading.current_thread() is not threading.main_thread()
         or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
@@ -32,7 +47,7 @@ def _restore_default() -> None:
 
 
 # A forked child holds no lock, and must not unwind its parent's stack.
-os.register_at_fork(after_in_child=_restore_default)
+register_at_fork(after_in_child=_restore_default)
 
 
 def _exit(number: int, frame: FrameType | None) -> None:

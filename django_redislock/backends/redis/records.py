@@ -1,0 +1,120 @@
+"""The registry's records, as the scripts report them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+from ...info import HolderInfo, LockInfo, WaiterInfo
+from ..ticket import EXCLUSIVE, SHARED
+
+
+@dataclass
+class Record:
+    """A ticket as records.lua stores it, with times in seconds from now."""
+
+    id: str
+    state: str
+    mode: str
+    expires_in: float
+    ttl: float
+    age: float
+    renewed_ago: float
+    fence: int
+    host: str
+    pid: int
+    label: str
+    max_hold: float | None
+    listening: bool
+
+    @classmethod
+    def parse(cls, line: str, now: int) -> Record:
+        id_, state, mode, expires, ttl, since, renewed, fence, *_, about = line.split(" ", 11)
+        times = (int(expires) - now, int(ttl), now - int(since), now - int(renewed))
+        expires_in, lease, age, renewed_ago = (ms / 1000 for ms in times)
+        return cls(
+            id_,
+            state,
+            mode,
+            expires_in,
+            lease,
+            age,
+            renewed_ago,
+            int(fence),
+            *json.loads(about)[:5],
+        )
+
+    @property
+    def process(self) -> str:
+        return self.id.partition("-")[0]
+
+    @property
+    def mode_name(self) -> str:
+        return self.mode if self.mode in (EXCLUSIVE, SHARED) else "semaphore"
+
+    def as_holder(self, alive: bool | None = None, expires: bool = True) -> HolderInfo:
+        return HolderInfo(
+            id=self.id,
+            host=self.host,
+            pid=self.pid,
+            label=self.label,
+            held_for=self.age,
+            expires_in=self.expires_in if expires else None,
+            fence=self.fence,
+            renewed_ago=self.renewed_ago,
+            ttl=self.ttl,
+            max_hold=self.max_hold,
+            alive=alive,
+            resting=self.state == "resting",
+        )
+
+    def as_waiter(self) -> WaiterInfo:
+        return WaiterInfo(self.id, self.host, self.pid, self.label, self.mode_name, self.age)
+
+
+def parse_holder(detail: bytes) -> HolderInfo:
+    """The holder in a 'busy' verdict of acquire.lua."""
+    now, _, line = detail.decode().partition(" ")
+    return Record.parse(line, int(now)).as_holder()
+
+
+@dataclass
+class Reading:
+    """What inspect.lua says about one lock."""
+
+    name: str
+    key_expires_in: float | None
+    size: int
+    foreign_id: str | None
+    complete: bool
+    records: list[Record]
+
+    @classmethod
+    def parse(cls, name: str, text: bytes, now: int) -> Reading:
+        head, *lines = text.decode().split("\n")
+        key_ttl, size, foreign_id, ending = head.split()
+        return cls(
+            name,
+            int(key_ttl) / 1000 if int(key_ttl) >= 0 else None,
+            int(size),
+            None if foreign_id == "-" else foreign_id,
+            ending == "end",
+            [Record.parse(line, now) for line in lines],
+        )
+
+    def as_lock(self, alias: str, alive: dict[str, bool]) -> LockInfo | None:
+        live = [record for record in self.records if record.expires_in >= 0]
+        held = [record for record in live if record.state != "waiting"]
+        queue = tuple(record.as_waiter() for record in live if record.state == "waiting")
+        if self.foreign_id:
+            holder = HolderInfo(self.foreign_id, expires_in=self.key_expires_in)
+            return LockInfo(self.name, alias, "foreign", None, (holder,), len(queue), queue)
+        if not held:
+            return None
+        expires = self.key_expires_in is not None
+        holders = tuple(
+            record.as_holder(alive.get(record.process) if record.listening else None, expires)
+            for record in held
+        )
+        limit = int(held[0].mode) if held[0].mode.isdecimal() else None
+        return LockInfo(self.name, alias, held[0].mode_name, limit, holders, len(queue), queue)
