@@ -31,7 +31,7 @@ async def acquire(
     started_at = monotonic()
     give_up_at = started_at + (config.wait if options.wait is None else options.wait)
     lease = Lease(options.min_hold, options.until_commit)
-    fresh = []
+    fresh: list[Hold] = []
     try:
         for name in names:
             hold = enclosing and enclosing(backend, name)
@@ -48,9 +48,13 @@ async def acquire(
             ttl = options.ttl or config.ttl
             hold = Hold(backend, name, options.mode, ttl, options.max_hold, label)
             lease._add(hold)
+            if fresh and options.max_hold:  # it must not run down while we wait for this name
+                fresh[-1].ticket.ends_at = max(give_up_at, monotonic()) + options.max_hold
             await backend.acquire(hold.ticket, give_up_at, port)
             fresh.append(hold)
         if len(names) > 1 and fresh:
+            for hold in fresh:
+                hold.ticket.start_clock(fresh[-1].ticket.granted_at)
             await port.call(backend.share_fence, [hold.ticket for hold in lease._holds])
         lease.check()
         for hold in fresh:
@@ -59,7 +63,7 @@ async def acquire(
             else:
                 hold.report_grant()
     except GeneratorExit:  # the task is being destroyed, and can't wait for anything
-        lease._end(succeeded=False, in_orm_thread=False)
+        lease._end_soon(succeeded=False)
         raise
     except BaseException as error:
         await port.call(_give_up, lease, error, options.using, label, started_at)

@@ -47,7 +47,7 @@ class Hold:
         self.leases: list[int] = []
         self.transactions: list[object] = []
         self.watchers: list[Callable[[], None]] = []
-        self._unreported = [True]
+        self._unreported: list[bool] = []  # the end of a reported grant, for one thread to take
         self._started_at = monotonic()
         self.rest_until = 0.0
 
@@ -60,29 +60,33 @@ class Hold:
         if self.backend.release(self.ticket, self.rest_until):
             if self.ticket.lost:
                 self.report_loss()
-            else:
+            elif self._take_report():
                 logger.debug("Lock %r was released.", self.ticket.name)
                 self._send(signals.lock_released, held=monotonic() - self.ticket.granted_at)
 
     def report_grant(self) -> None:
+        self._unreported.append(True)
         logger.debug("Lock %r was acquired, with fence %d.", self.ticket.name, self.ticket.fence)
         self._send(signals.lock_acquired)
 
     def report_loss(self) -> None:
-        try:
-            self._unreported.pop()
-        except IndexError:
-            return
-        held = monotonic() - self.ticket.granted_at
-        logger.error("Lock %r was lost after %.1f s.", self.ticket.name, held)
-        self._send(signals.lock_lost, held=held)
+        if self._take_report():
+            held = monotonic() - self.ticket.granted_at
+            logger.error("Lock %r was lost after %.1f s.", self.ticket.name, held)
+            self._send(signals.lock_lost, held=held)
 
     def report_loss_soon(self) -> None:
         """Called by the backend's threads, which must not wait for users' code."""
         for watcher in list(self.watchers):
             watcher()
-        with contextlib.suppress(RuntimeError):  # Python is exiting; the owner will report it
-            workers.reports.submit(self.report_loss)
+        with contextlib.suppress(RuntimeError):  # no thread to be had: the owner will report it
+            workers.report_soon(self.report_loss)
+
+    def _take_report(self) -> bool:
+        try:
+            return self._unreported.pop()
+        except IndexError:
+            return False
 
     def _send(self, signal: Signal, **details: float) -> None:
         if signal.receivers:

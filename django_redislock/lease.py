@@ -150,6 +150,10 @@ class Lease:
             self._was_lost = True
             hold.report_loss()
 
+    def _end_soon(self, succeeded: bool) -> None:
+        """For callers that can neither block nor await, such as the garbage collector."""
+        workers.call_soon(lambda: self._end(succeeded, in_orm_thread=False))
+
     async def _aend(self, succeeded: bool) -> bool:
         if succeeded and not transactions.open_in_any_thread():
             return await ASYNC.call(self._end, succeeded, False)
@@ -159,7 +163,7 @@ class Lease:
         def make_sure(task: asyncio.Task[bool]) -> None:
             _ending.discard(task)
             if task.cancelled() or task.exception():  # the loop or the thread has shut down
-                workers.calls.submit(self._end, succeeded, False)
+                self._end_soon(succeeded)
 
         task = asyncio.create_task(ASYNC.call_in_orm_thread(self._end, succeeded))
         _ending.add(task)

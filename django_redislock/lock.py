@@ -125,12 +125,8 @@ class Lock:
 
     def _leave(self) -> Scope:
         """The scope that is ending: the innermost in this context, else this runner's last."""
-        if len(self._entered) == 1:
-            return self._entered.popitem()[0]
-        for scope in open_scopes():
-            if scope in self._entered:
-                break
-        else:
+        scope: Scope | None = next((s for s in open_scopes() if s in self._entered), None)
+        if scope is None:
             entered, runner = list(self._entered), current_runner()
             scope = ([scope for scope in entered if scope.runner == runner] or entered)[-1]
         del self._entered[scope]

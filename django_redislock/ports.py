@@ -63,7 +63,7 @@ class AsyncPort:
                 outcome = (None, error)
             call_on_loop(loop, _settle, future, *outcome)
 
-        workers.calls.submit(run)
+        workers.call_soon(run)
         return future
 
     async def call_in_orm_thread(self, function: Callable[..., T], *args: Any) -> T:

@@ -18,7 +18,7 @@ _innermost: ContextVar[Scope | None] = ContextVar("django_redislock_scope", defa
 
 # How many open scopes each thread or task has on a name. It spares a new name the
 # walk through all enclosing scopes, of which an ExitStack can open thousands.
-_open_names: dict[tuple[object, str], int] = {}
+_open_names: dict[tuple[int, str], int] = {}
 
 
 def current_lease() -> Lease | None:
@@ -54,11 +54,13 @@ def enclosing_hold(backend: BaseBackend, name: str) -> Hold | None:
     return None
 
 
-def current_runner() -> object:
+def current_runner() -> int:
+    """The task or thread, as a number, so that an abandoned task can be collected."""
     try:
-        return asyncio.current_task() or threading.get_ident()
+        task = asyncio.current_task()
     except RuntimeError:
-        return threading.get_ident()
+        task = None
+    return id(task) if task else threading.get_ident()
 
 
 class Scope:
@@ -122,6 +124,8 @@ class AsyncScope(Scope):
 
     async def aexit(self, error: BaseException | None) -> None:
         cancelled_by_us = self.stop_watching(error)
+        if self._loop.is_closed():  # the task is being destroyed, and can't wait for anything
+            return self.lease._end_soon(succeeded=False)
         lost = await self.lease._aend(error is None)
         if cancelled_by_us or (lost and error is None):
             raise self.lease._loss()

@@ -13,7 +13,6 @@ from django.core.signals import request_finished, request_started
 from django.dispatch import receiver
 from django.http import StreamingHttpResponse
 
-from . import workers
 from .lease import Lease
 from .scopes import AsyncScope, Scope
 
@@ -84,17 +83,12 @@ class _Stream:
         self._chunks = chunks
         self._lease = lease
         self._complete = False
-        self.abandon = weakref.finalize(self, _end_on_worker, lease)  # runs at most once
+        self.abandon = weakref.finalize(self, lease._end_soon, False)  # runs at most once
         self.abandon.atexit = False
 
     def close(self) -> None:
         if self.abandon.detach():
             self._lease._end(self._complete)
-
-
-def _end_on_worker(lease: Lease) -> None:
-    # The collector may run on any thread, the event loop's included.
-    workers.calls.submit(lease._end, False, False)
 
 
 class _SyncStream(_Stream, Iterator[bytes]):

@@ -35,7 +35,7 @@ class FakeBackend(RedisBackend):
     def make_topology(self) -> Topology:
         if not (find_spec("fakeredis") and find_spec("lupa")):
             raise LockMisconfigured(
-                "FakeBackend needs fakeredis with Lua: pip install 'django-redislock[testing]'."
+                "FakeBackend needs fakeredis with Lua: pip install 'fakeredis[lua]'."
             )
         import fakeredis
 
@@ -66,7 +66,7 @@ def held_elsewhere(
     mode = check_options(None, 0, "raise", None, None, False, shared, limit, using).mode
     backend = get_backend(using)
     holds = [
-        _QuietHold(backend, name, mode, backend.config.ttl, None, "elsewhere")
+        Hold(backend, name, mode, backend.config.ttl, None, "elsewhere")
         for name in check_names(key)
     ]
     try:
@@ -76,11 +76,6 @@ def held_elsewhere(
     finally:
         for hold in holds:
             backend.release(hold.ticket)
-
-
-class _QuietHold(Hold):
-    def report_loss_soon(self) -> None:
-        pass
 
 
 def lose_lease(lease: Lease | None = None) -> None:

@@ -1,17 +1,22 @@
 """Threads of our own, which application code cannot fill up. They start on first use."""
 
+from __future__ import annotations
+
+import atexit
+import logging
 import os
+import queue
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+
+logger = logging.getLogger("django_redislock")
 
 THREAD_PREFIX = "redislock"
+_LONGEST_EXIT_DELAY = 5.0
 
-# Windows has no fork.
+# Windows has no fork. uWSGI forks without these hooks, so safety rests on the pid.
 register_at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **hooks: None)
-
-calls: ThreadPoolExecutor  # async callers' round trips
-reports: ThreadPoolExecutor  # users' receivers and log handlers, kept away from renewals
 
 
 def start_daemon(job: str, run: Callable[[], None]) -> None:
@@ -26,11 +31,67 @@ def start_daemon(job: str, run: Callable[[], None]) -> None:
     threading.Thread(target=target, name=f"{THREAD_PREFIX}-{job}", daemon=True).start()
 
 
-def _start_afresh() -> None:
-    global calls, reports
-    calls = ThreadPoolExecutor(4, f"{THREAD_PREFIX}-call")
-    reports = ThreadPoolExecutor(1, f"{THREAD_PREFIX}-report")
+class Daemon:
+    """A thread that the first of many callers starts."""
+
+    def __init__(self, job: str, run: Callable[[], None]) -> None:
+        self._job, self._run = job, run
+        self._started = threading.Lock()
+
+    def start(self) -> None:
+        if not self._started.locked() and self._started.acquire(blocking=False):
+            try:
+                start_daemon(self._job, self._run)
+            except RuntimeError:  # out of threads: the next caller tries again
+                self._started.release()
+                raise
 
 
-_start_afresh()
-register_at_fork(after_in_child=_start_afresh)
+class _Pool:
+    """Unlike ThreadPoolExecutor, it takes work from finalizers and after the main thread ends."""
+
+    def __init__(self, job: str, size: int) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._threads = [Daemon(job, self._work) for _ in range(size)]
+        self.unfinished: list[None] = []  # a counter with atomic steps
+
+    def submit(self, call: Callable[[], object]) -> None:
+        for thread in self._threads[: len(self.unfinished) + 1]:
+            thread.start()
+        self.unfinished.append(None)
+        self._calls.put(call)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._calls.get()()
+            except Exception:
+                logger.exception("A background call failed.")
+            self.unfinished.pop()
+
+
+_pools: dict[tuple[int, str], _Pool] = {}
+
+
+def _pool(job: str, size: int) -> _Pool:
+    key = (os.getpid(), job)
+    return _pools.get(key) or _pools.setdefault(key, _Pool(job, size))
+
+
+def call_soon(call: Callable[[], object]) -> None:
+    """Make a round trip for a caller that must not block."""
+    _pool("call", 4).submit(call)
+
+
+def report_soon(call: Callable[[], object]) -> None:
+    """Run users' receivers and log handlers, away from renewals and round trips."""
+    _pool("report", 1).submit(call)
+
+
+@atexit.register
+def _finish() -> None:
+    """The last call may be the release of a cancelled task."""
+    give_up_at = time.monotonic() + _LONGEST_EXIT_DELAY
+    for (pid, _), pool in list(_pools.items()):
+        while pid == os.getpid() and pool.unfinished and time.monotonic() < give_up_at:
+            time.sleep(0.005)

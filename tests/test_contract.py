@@ -349,6 +349,19 @@ class TestSeveralKeys:
         names = set(threads.map(transfer, [1, 2] * 30, [2, 1] * 30))
         assert names == {("account:1", "account:2")}
 
+    @pytest.mark.parametrize(("outer", "inner"), [(["a", "b"], "a"), ("a", ["a", "b"])])
+    def test_nested_scopes_have_one_fence(self, outer, inner):
+        with distributed_lock(outer) as outer_lease, distributed_lock(inner) as inner_lease:
+            assert outer_lease.fence == inner_lease.fence == get_lock("a").holders[0].fence
+
+    def test_max_hold_counts_from_the_last_grant(self, threads):
+        with distributed_lock("b"):
+            taking = threads.submit(distributed_lock(["a", "b"], wait=math.inf, max_hold=1).acquire)
+            wait_until(lambda: waiters("b") and get_lock("b").queue[0].waiting_for > 1.2)
+        lease = taking.result()
+        assert not lease.lost
+        wait_until(lambda: lease.lost)
+
     def test_a_nested_scope_takes_only_what_is_new(self):
         with distributed_lock("a"):
             with distributed_lock(["a", "b", "b"], wait=0):

@@ -1,12 +1,11 @@
 """The classic promises, between real processes on a real server."""
 
 import asyncio
-import os
+import gc
 import random
-import signal
-import subprocess
-import sys
+import threading
 import time
+from unittest import mock
 
 import pytest
 import redis
@@ -15,7 +14,6 @@ from django_redis import get_redis_connection
 from django_redislock import LockBusy, LockLost, distributed_lock, get_lock
 from django_redislock.backends.redis import scripts
 
-from .support.children import program_environment
 from .support.jobs import hold
 from .support.locks import is_free, leftovers, waiters
 from .support.waiting import await_until, wait_until
@@ -248,53 +246,33 @@ def test_an_interrupt_just_after_the_write_leaves_nothing(server, monkeypatch, s
     assert is_free()
 
 
-def fork_while_holding(parent):
-    with distributed_lock("a", ttl=1) as lease:
-        if (pid := os.fork()) == 0:
-            lease.release()
-            with pytest.raises(LockBusy), distributed_lock("a", wait=0):
-                pass
-            with distributed_lock("b", ttl=1):
-                parent.send(os.getpid())
-                time.sleep(60)  # until it is killed
-            os._exit(0)
-        os.waitpid(pid, 0)
+def test_a_lost_name_does_not_gain_the_fence_of_a_later_one(server):
+    with pytest.raises(LockLost), distributed_lock("a") as overtaken:
+        fence = overtaken.fence
+        server.client.set("lock:a", "theirs")
+        with distributed_lock(["a", "b"]):
+            pytest.fail("the body ran")
+    assert overtaken.fence == fence
 
 
-def test_a_forked_child_neither_frees_nor_renews_its_parents_lock(server, spawn, cleanup):
-    parent = spawn(fork_while_holding)
-    cleanup.callback(os.kill, parent.recv(), signal.SIGKILL)
-    wait_until(lambda: get_lock("b").holders[0].held_for > 1.5)
-    assert not is_free("a")
-    parent.process.kill()
-    wait_until(lambda: is_free("a"))
-    assert not is_free("b")
+def test_the_lock_of_a_task_on_a_closed_loop_is_freed(server):
+    async def abandoned():
+        async with distributed_lock("a"):
+            loop.stop()
+            await asyncio.Event().wait()
+
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(abandoned())
+    loop.run_forever()
+    loop.close()
+    del task
+    wait_until(lambda: gc.collect() >= 0 and is_free())
 
 
-GEVENT_PROGRAM = """
-from gevent import monkey; monkey.patch_all()
-import os, django, gevent
-django.setup()
-from django_redislock import distributed_lock
-
-total = 0
-def add():
-    global total
-    with distributed_lock("a", wait=60):
-        before = total
-        gevent.sleep(0.001)
-        total = before + 1
-
-gevent.joinall([gevent.spawn(add) for _ in range(100)], raise_error=True)
-lease = distributed_lock("parent", ttl=0.5).acquire()
-if os.fork():
-    os._exit(0)
-with distributed_lock("parent", wait=10):  # the keeper's greenlet must not renew it here
-    print(total)
-"""
-
-
-def test_greenlets_contend_and_a_fork_stops_the_keeper(server):
-    program = [sys.executable, "-c", GEVENT_PROGRAM]
-    result = subprocess.run(program, env=program_environment(), capture_output=True, timeout=60)
-    assert (result.stdout, result.stderr) == (b"100\n", b"")
+def test_a_thread_that_failed_to_start_is_started_by_the_next_caller(server, monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError))
+    with pytest.raises(RuntimeError):
+        distributed_lock("a").acquire()
+    monkeypatch.undo()
+    with distributed_lock("a", ttl=0.6):
+        wait_until(lambda: get_lock("a").holders[0].held_for > 1)

@@ -71,7 +71,7 @@ class TestDecoratedClass(SimpleTestCase):
 @pytest.mark.parametrize("missing", ["fakeredis", "lupa"])
 def test_the_missing_extra_is_named(monkeypatch, missing):
     monkeypatch.setitem(sys.modules, missing, None)
-    with fake_locks(), pytest.raises(LockMisconfigured, match=r"django-redislock\[testing\]"):
+    with fake_locks(), pytest.raises(LockMisconfigured, match=r"fakeredis\[lua\]"):
         distributed_lock("a").acquire()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from django.core.signals import setting_changed
@@ -10,15 +11,16 @@ from django.utils.module_loading import import_string
 
 from .. import conf
 from ..exceptions import LockMisconfigured
-from ..workers import register_at_fork
 from .base import BaseBackend
 
-_backends: dict[str, BaseBackend] = {}
+# By pid, since a forked child must not use its parent's ids, sockets or leases.
+_backends: dict[tuple[int, str], BaseBackend] = {}
 
 
 def get_backend(alias: str = "default") -> BaseBackend:
+    key = (os.getpid(), alias)
     # A new backend has started nothing, so the loser of a race is simply dropped.
-    return _backends.get(alias) or _backends.setdefault(alias, create_backend(alias))
+    return _backends.get(key) or _backends.setdefault(key, create_backend(alias))
 
 
 def create_backend(alias: str) -> BaseBackend:
@@ -42,6 +44,3 @@ def _reset(*, setting: str, **kwargs: Any) -> None:
     if setting in ("REDISLOCK", "CACHES"):
         while _backends:
             _backends.popitem()[1].retire()
-
-
-register_at_fork(after_in_child=_backends.clear)

@@ -26,7 +26,7 @@ class BaseBackend(ABC):
 
     @abstractmethod
     def share_fence(self, tickets: Sequence[Ticket]) -> None:
-        """Make sure that later grants of all these names exceed their highest fence."""
+        """Raise the fence of each ticket that still holds to the highest among them."""
 
     @abstractmethod
     def release(self, ticket: Ticket, rest_until: float = 0) -> bool:

@@ -35,7 +35,6 @@ class Ticket:
         "deadline",
         "ends_at",
         "fence",
-        "fence_floor",
         "granted_at",
         "id",
         "label",
@@ -68,7 +67,6 @@ class Ticket:
         self.id = ""
         self.place: Any = None  # where the backend keeps it
         self.fence = 0
-        self.fence_floor = 0  # later grants must exceed this too
         self.granted_at = 0.0
         self.deadline = 0.0  # of a holder's lease; for others, when the keeper gives up
         self.ends_at = math.inf  # no renewal goes past this
@@ -110,14 +108,19 @@ class Ticket:
         self.asked_at = sent_at
         self.deadline = sent_at + self.lease_from(sent_at) * _CLOCK_RATE_MARGIN - _ROUNDING_MARGIN
 
+    def start_clock(self, at: float) -> None:
+        """`min_hold` and `max_hold` count from here."""
+        self.granted_at = at
+        if self.max_hold:
+            self.ends_at = at + self.max_hold
+
     def accept(self, fence: int, sent_at: float) -> bool:
         """Become the holder, unless the news is too old to leave time for a renewal."""
         now = monotonic()
         if now - sent_at > self.ttl / 2 or fence == self.revoked_fence:
             return False
-        self.fence, self.granted_at = fence, now
-        if self.max_hold:
-            self.ends_at = now + self.max_hold
+        self.fence = fence
+        self.start_clock(now)
         self.extend(sent_at)
         self.state = "holding"
         return True

@@ -139,7 +139,6 @@ class Ledger:
             self._subscription.close()
 
     def _catch_up(self) -> None:
-        self._store.topology.watch()
         self._store.request(self._look)
 
     def _look(self, server: Server) -> None:

@@ -36,8 +36,7 @@ class Store:
         self.key = b"redislock-beat:" + self._shard.prefix
 
     def channel(self, server: Server, app: str) -> bytes:
-        prefix = to_bytes(self._config.key_prefix)
-        return b"%b%b:beat %b" % (prefix, server.channel_scope(), to_bytes(app))
+        return server.channels(self._config.key_prefix) + b"beat " + to_bytes(app)
 
     def request(self, request: Callable[[Server], T]) -> T:
         """Make a request that is safe to repeat, as it is on a connection that proves dead."""

@@ -17,6 +17,10 @@ local function renew_holder(lock, request)
   elseif ticket.state ~= request.state then
     return
   end
+  -- Names that are taken together share the highest of their fences.
+  if tonumber(request.fence) > tonumber(ticket.fence) then
+    ticket.fence, ticket.since = request.fence, request.since
+  end
   if tonumber(request.fence) > last_fence() then
     changed.fence = request.fence
   end

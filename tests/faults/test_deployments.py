@@ -109,6 +109,16 @@ def test_a_fence_of_several_names_is_exceeded_on_every_shard(start_redis, use_re
             assert alone.fence > together.fence
 
 
+def test_a_hung_shard_costs_the_others_nothing(start_redis, use_redis):
+    hung, healthy = servers = [start_redis(), start_redis()]
+    use_redis([server.url for server in servers], CLIENT_CLASS="django_redis.client.ShardClient")
+    leases = [distributed_lock(f"name:{n}", ttl=2).acquire() for n in range(40)]
+    spared = {lease for lease in leases if healthy.client.exists(f"lock:{lease.name}")}
+    hung.freeze()
+    wait_until(lambda: get_lock(next(iter(spared)).name).holders[0].held_for > 4)
+    assert {lease for lease in leases if not lease.lost} == spared
+
+
 class TestReplicas:
     @pytest.fixture
     def servers(self, start_redis, use_redis):
@@ -218,6 +228,18 @@ class TestCluster:
                 assert not is_free("idle")
         assert_one_at_a_time(*contention.finish())
         assert list_locks() == []
+
+    def test_a_flush_just_after_a_lock_has_moved(self, cluster, spawn):
+        holder = spawn(hold, "a")
+        holder.recv()
+        source, slot = cluster.find("a")
+        target = next(node for node in cluster.primaries() if node is not source)
+        wait_until(lambda: target.client.pubsub_channels("lock:*"), 5)
+        cluster.move_slot(slot, source, target)
+        cache.clear()
+        assert not is_free()
+        holder.send()
+        assert holder.recv() == "released"
 
     def test_the_death_of_a_primary(self, cluster, spawn):
         def failover():

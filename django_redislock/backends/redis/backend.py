@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from time import monotonic
 
@@ -15,12 +17,12 @@ from ...workers import register_at_fork
 from ..base import BaseBackend
 from ..ticket import Ticket
 from .caches import topology_of_cache
-from .keeper import TICK, Keeper
+from .keeper import BATCH, TICK, Keeper
 from .listener import GRACE
 from .listing import Listing
 from .records import parse_holder
 from .server import TIMEOUT, Unreachable, try_twice
-from .topology import Topology
+from .topology import Shard, Topology
 
 logger = logging.getLogger("django_redislock")
 
@@ -35,7 +37,7 @@ class RedisBackend(BaseBackend):
         self.topology = self.make_topology()
         self._keeper = Keeper(config, self.topology)
         self._session = self._keeper.session
-        self._listing = Listing(config, self.topology, self._session.channels)
+        self._listing = Listing(config, self.topology)
         _keepers.add(self._keeper)
 
     def make_topology(self) -> Topology:
@@ -68,8 +70,7 @@ class RedisBackend(BaseBackend):
             # A handed-over lock has not been acknowledged by replicas, so then we ask.
             if not self.config.replicas and ticket.accept_offer():
                 break
-        if ticket.asked_at + ticket.ttl / 3 < monotonic() + TICK:
-            self._keeper.wake()
+        self._keeper.wake(ticket.asked_at + ticket.ttl / 3)
 
     def _ask(self, ticket: Ticket, may_queue: bool) -> bytes:
         with ticket.mutex:
@@ -111,23 +112,28 @@ class RedisBackend(BaseBackend):
 
     def verify(self, ticket: Ticket) -> None:
         try:
-            self._renew_now(ticket)
+            self._renew_now([ticket])
         except LockUnavailable as error:
             logger.warning(
                 "Lock %r can't be checked, so its deadline decides: %s", ticket.name, error
             )
 
     def share_fence(self, tickets: Sequence[Ticket]) -> None:
-        highest = max(tickets, key=lambda ticket: ticket.fence)
+        highest = max(ticket.fence for ticket in tickets)
+        by_shard: dict[Shard, list[Ticket]] = defaultdict(list)
         for ticket in tickets:
-            if ticket.place != highest.place:  # each registry counts by its own clock
-                ticket.fence_floor = highest.fence
-                self._renew_now(ticket)
+            if ticket.fence < highest:
+                by_shard[ticket.place].append(ticket)
+        for lower in by_shard.values():
+            for start in range(0, len(lower), BATCH):
+                self._renew_now(lower[start : start + BATCH], highest)
 
-    def _renew_now(self, ticket: Ticket) -> None:
-        with ticket.mutex:
-            if ticket.state == "holding" and not ticket.lost:
-                try_twice(lambda: self._session.renew([ticket]))
+    def _renew_now(self, tickets: Sequence[Ticket], fence: int = 0) -> None:
+        with contextlib.ExitStack() as mutexes:
+            for ticket in tickets:
+                mutexes.enter_context(ticket.mutex)
+            if held := [t for t in tickets if t.state in ("holding", "resting") and not t.lost]:
+                try_twice(lambda: self._session.renew(held, fence=fence))
 
     def release(self, ticket: Ticket, rest_until: float = 0) -> bool:
         with ticket.mutex:
@@ -155,6 +161,9 @@ class RedisBackend(BaseBackend):
                 ticket.ends_at = 0
                 ticket.mark_lost()
             self._keeper.settle(ticket)
+            if ticket.ends_at > now:
+                # After a flush, only a renewal puts it back, and this process may be about to end.
+                self.verify(ticket)
             return granted
 
     def find_names(self, wanted: Callable[[str], bool]) -> list[str]:

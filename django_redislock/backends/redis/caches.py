@@ -16,8 +16,9 @@ from ...cluster import ClusterConnectionFactory
 from ...conf import Config
 from ...exceptions import LockMisconfigured
 from .cluster import ClusterPrimaries
+from .sentinel import SentinelPrimary
 from .server import bounded_timeouts
-from .topology import FixedServers, SentinelPrimary, Topology
+from .topology import FixedServers, Topology
 
 
 def topology_of_cache(config: Config) -> Topology:

@@ -9,8 +9,9 @@ from typing import Any
 from redis.cluster import RedisCluster
 
 from ...text import to_bytes
+from .discovery import DiscoveredServers
 from .server import Server
-from .topology import DiscoveredServers, Shard
+from .topology import Shard
 
 # Part of the stored format: every process must put a name in the same bucket.
 BUCKETS = 256
@@ -19,7 +20,7 @@ BUCKETS = 256
 class ClusterNode(Server):
     _node_id = b""
 
-    def channel_scope(self) -> bytes:
+    def _channel_scope(self) -> bytes:
         """A cluster spreads messages to all nodes, but counts only local listeners."""
         self._node_id = self._node_id or self.command("CLUSTER", "MYID")
         return self._node_id
@@ -27,6 +28,8 @@ class ClusterNode(Server):
 
 class ClusterPrimaries(DiscoveredServers):
     """A lock must share a slot with its registry, so names are dealt into tagged buckets."""
+
+    look_every = 5.0
 
     def __init__(self, prefix: str, connect: Callable[[], RedisCluster]) -> None:
         # The first pair of braces decides the slot, so ours must come first.

@@ -40,7 +40,7 @@ def examine(backend: RedisBackend, server: Server) -> list[Finding]:
         "version": lambda: _version(info),
         "primary": lambda: _role(info),
         "eviction": lambda: _eviction(info),
-        "pub/sub": lambda: _pub_sub(server, backend._session.channels(server)),
+        "pub/sub": lambda: _pub_sub(server, server.channels(backend.config.key_prefix)),
         "replicas": lambda: _replicas(info, backend.config.replicas),
     }
     findings = []

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import queue
-import threading
 from collections import defaultdict
 from time import monotonic
 
 from ...conf import Config
 from ...durations import LONGEST
 from ...exceptions import LockUnavailable
-from ...workers import start_daemon
+from ...workers import Daemon
 from ..ticket import Ticket
 from .listener import GRACE
-from .server import TIMEOUT, Server
-from .session import Session
+from .server import Redirected, Server, Unreachable
+from .session import Session, patience_for
 from .topology import Shard, Topology
 
 logger = logging.getLogger("django_redislock")
 
 TICK = 0.25  # waiters check in this often, and the keeper never sleeps longer
 _DEAF_INTERVAL = 0.5  # without messages, only a renewal finds a flush or a forced release
-_BATCH = 200
+BATCH = 200
 _SOON = 0.002
 
 
@@ -32,8 +32,9 @@ class Keeper:
         self.session = Session(config, topology, self)
         self.tickets: dict[str, Ticket] = {}
         self._topology = topology
-        self._started = threading.Lock()
-        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._thread = Daemon("keeper", self._run)
+        self._alarms: queue.SimpleQueue[float] = queue.SimpleQueue()
+        self._next_round = math.inf
         self._news: queue.SimpleQueue[tuple[Shard | None, bytes]] = queue.SimpleQueue()
         self._urgent: set[Ticket] = set()
         self._roll_calls: dict[Shard, tuple[bytes, float]] = {}
@@ -43,15 +44,16 @@ class Keeper:
         self._stopped = False
 
     def add(self, ticket: Ticket) -> None:
+        self._thread.start()
         self.tickets[ticket.id] = ticket
-        if not self._started.locked() and self._started.acquire(blocking=False):
-            start_daemon("keeper", self._run)
 
     def forget(self, ticket: Ticket) -> None:
         self.tickets.pop(ticket.id, None)
 
-    def wake(self) -> None:
-        self._alarm.put(None)
+    def wake(self, at: float = 0) -> None:
+        """Have a round by then."""
+        if at < self._next_round:
+            self._alarms.put(at)
 
     def settle(self, ticket: Ticket) -> None:
         """The server has confirmed a release."""
@@ -102,30 +104,29 @@ class Keeper:
         self._news.put((None, b""))
         self.wake()
 
-    def idle(self) -> None:
-        self._topology.watch()
+    def cannot_listen(self) -> None:
+        self._topology.refresh(wait=False)
 
     # The keeper's own thread.
 
     def _run(self) -> None:
         while not self._stopped:
+            self._next_round = math.inf  # a round may overlook a ticket that comes during it
             try:
-                pause = self._round()
+                self._next_round = self._round()
             except Exception:
                 logger.exception("Renewing locks failed.")
-                pause = TICK
+                self._next_round = monotonic() + TICK
             if self._retired and all(t.state == "resting" for t in list(self.tickets.values())):
                 break
-            try:
-                self._alarm.get(timeout=pause)
+            with contextlib.suppress(queue.Empty):
                 while True:
-                    self._alarm.get_nowait()
-            except queue.Empty:
-                pass
+                    alarm = self._alarms.get(timeout=max(0, self._next_round - monotonic()))
+                    self._next_round = min(self._next_round, alarm)
         self._topology.close()
 
     def _round(self) -> float:
-        """Do what is due, and return how long to sleep."""
+        """Do what is due, and return when the next round is."""
         self._read_news()
         now = monotonic()
         longest = math.inf if self.session.listening else _DEAF_INTERVAL
@@ -149,14 +150,13 @@ class Keeper:
                 shortest_ttl = min(shortest_ttl, ticket.ttl)
         self._urgent = {ticket for ticket in self._urgent if ticket.id in self.tickets}
 
-        # Short enough to try again within the lease, when a reply goes missing.
-        patience = min(TIMEOUT, max(shortest_ttl / 4, 0.05))
+        patience = patience_for(shortest_ttl)
         self._retry_at = {shard: at for shard, at in self._retry_at.items() if at > now}
         for shard in due:
             if shard not in self._retry_at:
                 self._serve(shard, ripe[shard], patience)
             next_round = min(next_round, self._retry_at.get(shard, now + _SOON))
-        return max(0, next_round - monotonic())
+        return next_round
 
     def _read_news(self) -> None:
         while not self._news.empty():
@@ -190,8 +190,8 @@ class Keeper:
         if ends_at < monotonic():
             self._roll_calls.pop(shard, None)
         try:
-            for start in range(0, len(tickets), _BATCH):
-                self._serve_batch(tickets[start : start + _BATCH], patience)
+            for start in range(0, len(tickets), BATCH):
+                self._serve_batch(tickets[start : start + BATCH], patience)
             if shard in self._roll_calls and not any(t.place == shard for t in self._urgent):
                 self.session.answer_roll_call(shard, roll_call, patience)
                 del self._roll_calls[shard]
@@ -199,9 +199,11 @@ class Keeper:
             if not self._failing:
                 logger.warning("Locks can't be renewed or released, and will be retried: %s", error)
             self._failing = True
-            # Put off the server's other shards too, or each would cost a timeout.
+            # Put off a failed server's other shards too, or each would cost a timeout.
+            whole_server = isinstance(error, Unreachable) and not isinstance(error, Redirected)
+            shards = self._topology.neighbours(shard) if whole_server else [shard]
             retry_at = monotonic() + min(patience / 2, TICK / 2)
-            self._retry_at.update(dict.fromkeys(self._topology.neighbours(shard), retry_at))
+            self._retry_at.update(dict.fromkeys(shards, retry_at))
         else:
             self._failing = False
 

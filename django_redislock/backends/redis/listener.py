@@ -12,7 +12,7 @@ from typing import Protocol
 import redis
 
 from ...exceptions import LockUnavailable
-from ...workers import start_daemon
+from ...workers import Daemon
 from .server import TIMEOUT, Connection, Server
 
 logger = logging.getLogger("django_redislock")
@@ -28,7 +28,7 @@ class Audience(Protocol):
 
     def may_have_missed_messages(self) -> None: ...
 
-    def idle(self) -> None: ...
+    def cannot_listen(self) -> None: ...
 
 
 class Listener:
@@ -41,9 +41,7 @@ class Listener:
         self.tried = threading.Event()
         self.live = False
         self.steady_from = math.inf  # from then on, other processes can be taken to listen too
-
-    def start(self) -> None:
-        start_daemon("listener", self._run)
+        self.thread = Daemon("listener", self._run)
 
     def disconnect(self) -> None:
         if connection := self._connection:
@@ -69,13 +67,8 @@ class Listener:
             if was_live:
                 self._audience.may_have_missed_messages()
             else:
-                self._sleep(pause)
-
-    def _sleep(self, seconds: float) -> None:
-        wake_at = monotonic() + seconds
-        while not self._server.closed and (left := wake_at - monotonic()) > 0:
-            time.sleep(min(left, 1))
-            self._audience.idle()
+                self._audience.cannot_listen()
+                time.sleep(pause)
 
     def _subscribe(self) -> None:
         self._connection = self._server.new_connection()
@@ -93,7 +86,7 @@ class Listener:
 
     def _listen(self) -> None:
         connection = self._connection
-        heard_at = checked_at = monotonic()
+        heard_at = monotonic()
         while not self._server.closed:
             if connection.can_read(1):
                 reply = connection.read_response(push_request=True)
@@ -104,6 +97,3 @@ class Listener:
                 raise redis.TimeoutError("no reply to PING")
             elif monotonic() - heard_at > _PING_AFTER:
                 connection.send_command("PING")
-            if monotonic() - checked_at >= 1:
-                self._audience.idle()
-                checked_at = monotonic()

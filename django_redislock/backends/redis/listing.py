@@ -25,12 +25,10 @@ _LOCK_FIELD = b"lock "
 
 
 class Listing:
-    def __init__(
-        self, config: Config, topology: Topology, channels: Callable[[Server], bytes]
-    ) -> None:
+    def __init__(self, config: Config, topology: Topology) -> None:
         self._alias = config.alias
         self._topology = topology
-        self._channels = channels
+        self._prefix = config.key_prefix
 
     def find_names(self, wanted: Callable[[str], bool]) -> list[str]:
         self._topology.refresh()
@@ -110,7 +108,7 @@ class Listing:
             try:
                 for start in range(0, len(missing), _BATCH):
                     batch = missing[start : start + _BATCH]
-                    channels = [self._channels(server) + process.encode() for process in batch]
+                    channels = [server.channels(self._prefix) + one.encode() for one in batch]
                     counts = server.command("PUBSUB", "NUMSUB", *channels)[1::2]
                     found.update(dict.fromkeys(itertools.compress(batch, counts), True))
             except LockUnavailable:
@@ -124,7 +122,7 @@ class Listing:
         keys = [shard.prefix, *map(shard.key, names)]
 
         def request(server: Server) -> Any:
-            all_args = (self._channels(server), *args)
+            all_args = (server.channels(self._prefix), *args)
             return server.use(lambda connection: evaluate(connection, script, keys, all_args))
 
         return self._topology.route(shard, request)

@@ -17,7 +17,7 @@ import redis
 from redis import exceptions as redis_errors
 
 from ...exceptions import LockUnavailable
-from ...text import printable
+from ...text import printable, to_bytes
 from .scripts import Script
 
 T = TypeVar("T")
@@ -78,23 +78,30 @@ class Server:
         self.address = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
         self._lines = [Line() for _ in range(_CALLER_CONNECTIONS)]
         self._in_turn = itertools.cycle(self._lines)
-        self.keeper_line = Line()  # renewals never queue behind callers
+        self._keeper_line = Line()  # renewals never queue behind callers
         self._timeouts = 0  # in a row
         self._hanging_until = 0.0
         self.closed = False
 
-    def channel_scope(self) -> bytes:
+    def channels(self, key_prefix: str) -> bytes:
+        """What the names of an alias's channels start with."""
+        return b"%b%b:" % (to_bytes(key_prefix), self._channel_scope())
+
+    def _channel_scope(self) -> bytes:
         """What sets this server's channels apart: pub/sub ignores database numbers."""
         return b"%d" % int(self._options.get("db") or 0)
 
-    def new_connection(self) -> Connection:
-        return self._connection_class(**self._options)
+    def new_connection(self, timeout: float = TIMEOUT) -> Connection:
+        return self._connection_class(**self._options | bounded_timeouts(self._options, timeout))
 
-    def use(self, talk: Callable[[Connection], T], own_line: Line | None = None) -> T:
-        """Run `talk` on a connection, and turn its failures into `LockUnavailable`."""
-        line = own_line or self._free_line()
+    def use(self, talk: Callable[[Connection], T], patience: float | None = None) -> T:
+        """Run `talk` on a connection, and turn its failures into `LockUnavailable`.
+
+        The keeper gives its `patience`, and gets the connection that is kept for it.
+        """
+        line = self._keeper_line if patience else self._free_line()
         with line.mutex:
-            if self._timeouts > 1 and not own_line and monotonic() < self._hanging_until:
+            if self._timeouts > 1 and not patience and monotonic() < self._hanging_until:
                 # Else each caller in line would wait out a timeout of its own.
                 raise Unreachable(f"Redis at {self.address} is not answering.")
             # Until the talk has ended cleanly, a reply may be left unread on the connection.
@@ -102,14 +109,14 @@ class Server:
             sent = False
             try:
                 if connection is None:
-                    connection = self.new_connection()
+                    connection = self.new_connection(patience or TIMEOUT)
                     connection.connect()
                 sent = True
                 result = talk(connection)
             except BaseException as error:
                 if connection:
                     connection.disconnect()
-                if isinstance(error, redis.TimeoutError) and not own_line:
+                if isinstance(error, redis.TimeoutError) and not patience:
                     self._timeouts += 1
                     self._hanging_until = monotonic() + _FAIL_FAST_FOR
                 if isinstance(error, redis.RedisError | OSError):
@@ -127,7 +134,7 @@ class Server:
         self._drop_idle_connections()
 
     def _drop_idle_connections(self) -> None:
-        for line in (*self._lines, self.keeper_line):
+        for line in (*self._lines, self._keeper_line):
             if line.mutex.acquire(blocking=False):
                 connection, line.connection = line.connection, None
                 line.mutex.release()
@@ -164,8 +171,8 @@ def try_twice(request: Callable[[], T]) -> T:
 
 def await_replicas(connection: Connection, wanted: int, patience: float | None = None) -> None:
     """Call it on the connection that wrote, since WAIT counts no other's writes."""
-    seconds = min(patience or TIMEOUT, connection.socket_timeout / 2)
-    confirmed = send(connection, ("WAIT", wanted, math.ceil(seconds * 1e3)))
+    seconds = min(patience or TIMEOUT, TIMEOUT / 2)
+    confirmed = send(connection, ("WAIT", wanted, math.ceil(seconds * 1e3)), 2 * seconds)
     if confirmed < wanted:
         raise Unacknowledged(
             f"Only {confirmed} of the {wanted} replicas that REPLICAS asks for acknowledged the "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
@@ -15,7 +16,7 @@ from time import monotonic
 from typing import Any
 
 from ...conf import Config
-from ...text import to_bytes
+from ...exceptions import LockUnavailable
 from ..ticket import Ticket
 from . import scripts
 from .listener import Audience, Listener
@@ -26,22 +27,20 @@ _HANDED_OVER = 2  # from unlock.lua
 
 
 class Session:
-    """Callers hold the mutex of every ticket that they pass."""
+    """Callers hold the mutex of every ticket that they pass. The keeper passes `patience`."""
 
     def __init__(self, config: Config, topology: Topology, audience: Audience) -> None:
         self.topology = topology
-        self._prefix = to_bytes(config.key_prefix)
+        self._prefix = config.key_prefix
         self._replicas = config.replicas
         self._audience = audience
         self._process = secrets.token_hex(10)
         self._serials = itertools.count(1)
         self._listeners: dict[Server, Listener] = {}
+        topology.on_discovery = self._listen_everywhere
 
     def new_id(self) -> str:
         return f"{self._process}-{next(self._serials)}"
-
-    def channels(self, server: Server) -> bytes:
-        return b"%b%b:" % (self._prefix, server.channel_scope())
 
     @property
     def listening(self) -> bool:
@@ -85,21 +84,24 @@ class Session:
             raise
         return verdict
 
-    def renew(self, tickets: Sequence[Ticket], patience: float | None = None) -> None:
-        """Renew tickets of one shard. With `patience`, the caller is the keeper."""
+    def renew(
+        self, tickets: Sequence[Ticket], patience: float | None = None, fence: int = 0
+    ) -> None:
+        """Renew tickets of one shard, raising their fences to at least `fence`."""
 
         def talk(connection: Connection, listener: Listener) -> tuple[float, bytes]:
             sent_at = monotonic()
             keys = [shard.prefix, *(shard.key(ticket.name) for ticket in tickets)]
-            described = [self._describe(ticket, sent_at, listener.live) for ticket in tickets]
+            described = [self._describe(t, sent_at, listener.live, fence) for t in tickets]
             args = (*_preamble(listener, sent_at), *described)
-            verdicts = evaluate(connection, scripts.RENEW, keys, args, patience)
+            verdicts = evaluate(connection, scripts.RENEW, keys, args, reply_within)
             # A renewal that a failover can undo must not move the deadline.
             if self._replicas and any(ticket.state == "holding" for ticket in tickets):
-                await_replicas(connection, self._replicas, patience)
+                await_replicas(connection, self._replicas, reply_within)
             return sent_at, verdicts
 
         shard: Shard = tickets[0].place
+        reply_within = patience or patience_for(min(ticket.ttl for ticket in tickets))
         sent_at, verdicts = self._request(shard, talk, patience)
         for ticket, verdict in zip(tickets, verdicts, strict=True):
             stands = verdict == ord("1")
@@ -108,6 +110,7 @@ class Session:
                 if not stands:
                     ticket.ring()
             elif stands and not ticket.lost:
+                ticket.fence = max(ticket.fence, fence)
                 ticket.extend(sent_at)
             elif ticket.state == "resting":
                 ticket.state = "ended"
@@ -156,30 +159,42 @@ class Session:
     ) -> Any:
         def request(server: Server) -> Any:
             listener = self._listener(server)
-            line = server.keeper_line if patience else None
-            return server.use(lambda connection: talk(connection, listener), line)
+            return server.use(lambda connection: talk(connection, listener), patience)
 
-        return self.topology.route(shard, request)
+        return self.topology.route(shard, request, patient=patience is None)
 
     def _listener(self, server: Server) -> Listener:
-        if listener := self._listeners.get(server):
-            return listener
-        new = Listener(server, self.channels(server), self._process, self._audience)
-        listener = self._listeners.setdefault(server, new)
-        if listener is new:
-            listener.start()
+        listener = self._listeners.get(server)
+        if listener is None:
+            new = Listener(server, server.channels(self._prefix), self._process, self._audience)
+            listener = self._listeners.setdefault(server, new)
+            self.topology.refresh(wait=False)  # to listen on the other primaries too
+        if not listener.live:
+            listener.thread.start()
         return listener
 
-    def _describe(self, ticket: Ticket, now: float, listening: bool) -> bytes:
+    def _listen_everywhere(self) -> None:
+        """A held lock can move to any primary, and a roll call there must count us."""
+        if self._listeners:
+            for server in self.topology.by_server():
+                with contextlib.suppress(LockUnavailable, RuntimeError):
+                    self._listener(server)
+
+    def _describe(self, ticket: Ticket, now: float, listening: bool, fence: int = 0) -> bytes:
         """The request that `parse_request` in records.lua reads."""
         ticket.stamp += 1
         lease = max(1, math.ceil(ticket.lease_from(now) * 1e3))
         age = int((now - ticket.granted_at) * 1e3) if ticket.fence else 0
-        fence = max(ticket.fence, ticket.fence_floor)
+        fence = max(ticket.fence, fence)
         about = _about(os.getpid(), ticket.label, ticket.max_hold, listening)
         return (
             f"{ticket.id} {ticket.state} {ticket.mode} {lease} {ticket.stamp} {fence} {age} {about}"
         ).encode()
+
+
+def patience_for(ttl: float) -> float:
+    """Short enough to renew again within the lease, when a reply goes missing."""
+    return min(TIMEOUT, max(ttl / 4, 0.05))
 
 
 def _preamble(listener: Listener, now: float) -> tuple[bytes, bytes]:

@@ -32,6 +32,9 @@ local function drop_expired(lock)
       end
       ticket = find_ticket(ticket.after)
     end
+    -- The more holders, the rarer the walk, so that its share of the server's time is fixed.
+    local pause = math.floor(lock.holders / 10)
+    lock.earliest = math.min(lock.latest, math.max(lock.earliest, now + pause))
   end
   while lock.waiters > 0 and steps_left > 0 and find_ticket(lock.next_up).expires < now do
     remove_ticket(lock, tickets[lock.next_up])

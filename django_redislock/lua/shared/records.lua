@@ -42,7 +42,8 @@ local function encode_lock(l)
     l.first, l.next_up, l.last, l.holders, l.waiters, l.earliest, l.latest)
 end
 
--- `next_up` is the first waiter. No holder expires before `earliest` or after `latest`.
+-- `next_up` is the first waiter. Expired holders are next looked for at `earliest`,
+-- and all have expired at `latest`.
 local function load_lock(key)
   local field = 'lock ' .. key
   local first, next_up, last, holders, waiters, earliest, latest = NONE, NONE, NONE, 0, 0, 0, 0
