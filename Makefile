@@ -18,6 +18,7 @@ torture: $(VENV)/.dev
 
 bench: $(VENV)/.dev $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks.listing
 
 lint: $(VENV)/.dev $(VENV)/.lint
 	$(BIN)/ruff check .

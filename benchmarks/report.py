@@ -4,7 +4,7 @@ from html import escape
 from statistics import median
 
 from .contenders import ALL, OURS
-from .workloads import GRANTS, P99_WAIT, UNCONTENDED
+from .workloads import GRANTS, LONGEST_WAIT, UNCONTENDED
 
 
 def number(value):
@@ -24,7 +24,7 @@ def table(results):
 
 
 def chart(results):
-    panels = {UNCONTENDED: "lower", P99_WAIT: "lower", GRANTS: "higher"}
+    panels = {UNCONTENDED: "lower", LONGEST_WAIT: "lower", GRANTS: "higher"}
     parts, y = [], 8
     for measure, better in panels.items():
         y += 24

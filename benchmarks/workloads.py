@@ -12,6 +12,7 @@ from .contenders import ALL, ASYNC_LOCK, CACHE_LOCK, OURS, REDIS_LOCK, RENEWING
 
 UNCONTENDED = "Take and free, µs"
 P99_WAIT = "8 processes: p99 wait, ms"
+LONGEST_WAIT = "8 processes: longest wait, ms"
 GRANTS = "8 processes: grants a second"
 
 
@@ -63,7 +64,7 @@ def uncontended(bench, turns=1000):
         yield "Take and free, round trips", name, round(sent / 100)
 
 
-def contended(bench, seconds=2):
+def contended(bench, seconds=3):
     teams = {name: [bench.start(jobs.contend, name) for _ in range(8)] for name in ALL}
     for round_ in range(bench.rounds + 1):
         for name, team in teams.items():
@@ -72,7 +73,9 @@ def contended(bench, seconds=2):
                 child.send((start, start + (seconds if round_ else 0.3)))
             waits, grants = zip(*(child.recv() for child in team), strict=True)
             if round_:  # the first warms up
-                yield P99_WAIT, name, _p99_ms([wait for each in waits for wait in each])
+                all_waits = [wait for each in waits for wait in each]
+                yield P99_WAIT, name, _p99_ms(all_waits)
+                yield LONGEST_WAIT, name, max(all_waits) * 1000
                 yield GRANTS, name, sum(grants) / seconds
                 fairness = sum(grants) ** 2 / (len(grants) * sum(n * n for n in grants))
                 yield "8 processes: Jain's fairness index", name, fairness

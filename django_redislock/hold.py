@@ -24,7 +24,6 @@ class Hold:
         "_unreported",
         "backend",
         "leases",
-        "pid",
         "rest_until",
         "ticket",
         "transactions",
@@ -42,7 +41,6 @@ class Hold:
     ) -> None:
         self.backend = backend
         self.ticket = Ticket(self, name, mode, ttl, max_hold, label)
-        self.pid = os.getpid()
         # Lists, because appending and removing are atomic.
         self.leases: list[int] = []
         self.transactions: list[object] = []
@@ -51,11 +49,16 @@ class Hold:
         self._started_at = monotonic()
         self.rest_until = 0.0
 
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy of its parent's hold."""
+        return self.backend.pid != os.getpid()
+
     def rest_for(self, min_hold: float) -> None:
         self.rest_until = max(self.rest_until, self.ticket.granted_at + min_hold)
 
     def release_if_unused(self) -> None:
-        if self.leases or self.transactions or self.pid != os.getpid():
+        if self.leases or self.transactions or self.inherited:
             return
         if self.backend.release(self.ticket, self.rest_until):
             if self.ticket.lost:
@@ -65,7 +68,7 @@ class Hold:
                 self._send(signals.lock_released, held=monotonic() - self.ticket.granted_at)
 
     def report_grant(self) -> None:
-        self._unreported.append(True)
+        self._unreported = [True]
         logger.debug("Lock %r was acquired, with fence %d.", self.ticket.name, self.ticket.fence)
         self._send(signals.lock_acquired)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import sys
 from collections.abc import Sequence
 
@@ -60,7 +59,7 @@ class Lease:
     def lost(self) -> bool:
         """Whether someone else may have been given the lock. Makes no call to Redis."""
         for hold in self._to_end:
-            if hold.ticket.lost or hold.pid != os.getpid():
+            if hold.ticket.lost or hold.inherited:
                 return True
         return self._was_lost
 
@@ -109,7 +108,7 @@ class Lease:
 
     def _end(self, succeeded: bool, in_orm_thread: bool = True) -> bool:
         """Returns whether this call found the lease lost."""
-        if not self._to_end or self._holds[0].pid != os.getpid():
+        if not self._to_end or self._holds[0].inherited:
             return False
         databases = transactions.open_in_this_thread() if in_orm_thread else []
         self._end_holds(succeeded and not self.lost, databases if self._until_commit else [])

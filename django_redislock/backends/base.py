@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -15,6 +16,7 @@ class BaseBackend(ABC):
     def __init__(self, config: Config) -> None:
         """Check the configuration. Open no connection and start no thread."""
         self.config = config
+        self.pid = os.getpid()
 
     @abstractmethod
     async def acquire(self, ticket: Ticket, give_up_at: float, port: Port) -> None:

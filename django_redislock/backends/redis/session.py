@@ -141,7 +141,7 @@ class Session:
         if verdict == _HANDED_OVER:
             # Redis writes our reply before the waiter's message. If it shares our core,
             # the lock lies idle until we pause.
-            time.sleep(0)
+            time.sleep(0.0001)
         return bool(verdict) or ticket.unanswered
 
     def answer_roll_call(self, shard: Shard, roll_call: bytes, patience: float) -> None:
