@@ -3,16 +3,13 @@
 import argparse
 import logging
 import multiprocessing
-import os
 import sys
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from threading import Barrier
 
 import beat_demo
 import django
-from demo_redis import redis_url
-from django.core.management import call_command
+from demo_shop import temporary_shop
 from django.test import Client
 from django.urls import reverse
 
@@ -27,14 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", choices=["checkout", "beat"], help="run just one part")
     only = parser.parse_args().only
-    with redis_url() as url, tempfile.TemporaryDirectory() as folder:
-        os.environ.update(
-            DJANGO_SETTINGS_MODULE="config.settings",
-            REDIS_URL=url,
-            SHOP_DATABASE=os.path.join(folder, "shop.sqlite3"),
-        )
-        django.setup()
-        call_command("migrate", verbosity=0)
+    with temporary_shop() as url:
         if only != "beat":
             race_for_the_stock()
         if only != "checkout":

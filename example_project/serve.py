@@ -10,14 +10,12 @@ import shlex
 import signal
 import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import django
 import redis
-from demo_redis import redis_url
+from demo_shop import temporary_shop
 from django.contrib.auth import get_user_model
 from django.core.management import call_command
 from django.urls import reverse
@@ -31,14 +29,7 @@ NAMES = ["report:monthly", "price-list", "image-resize", "restock", "import:supp
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
-    with redis_url() as url, tempfile.TemporaryDirectory() as folder:
-        os.environ.update(
-            DJANGO_SETTINGS_MODULE="config.settings",
-            REDIS_URL=url,
-            SHOP_DATABASE=os.path.join(folder, "shop.sqlite3"),
-        )
-        django.setup()
-        call_command("migrate", verbosity=0)
+    with temporary_shop() as url:
         password = secrets.token_urlsafe(9)
         get_user_model().objects.create_superuser("admin", password=password)
         with some_locks(url):
