@@ -94,6 +94,30 @@ def test_a_fork_without_hooks_gives_the_child_ids_of_its_own(server):
     assert len(set(output_of(SET_UP + FORK_AS_UWSGI_DOES))) == 2
 
 
+ASYNC_BEFORE_AND_AFTER_A_FORK = """
+import asyncio, os, signal, warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # of a fork with threads
+
+async def job():
+    async with distributed_lock("a"):
+        os.write(1, b"held ")
+
+async def fill_the_pool():
+    await asyncio.gather(*(job() for _ in range(8)))
+
+asyncio.run(fill_the_pool())
+if child := os.fork():
+    os.waitpid(child, 0)
+else:
+    signal.alarm(20)  # ends it, if it waits for its parent's threads
+    asyncio.run(job())
+"""
+
+
+def test_a_forked_child_can_take_async_locks(server):
+    assert output_of(SET_UP + ASYNC_BEFORE_AND_AFTER_A_FORK) == ["held"] * 9
+
+
 AFTER_THE_MAIN_THREAD = """
 import asyncio, threading
 
