@@ -7,6 +7,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from redis.exceptions import OutOfMemoryError
+
 from django_redislock.backends.redis import scripts
 
 from ..support.children import Child
@@ -126,8 +128,12 @@ def evict(rig):
     client = rig.server.client
     client.config_set("maxmemory-policy", rig.chance.choice(["volatile-lru", "allkeys-lru"]))
     client.config_set("maxmemory", client.info("memory")["used_memory"] + 1_000_000)
+    evicted_before = client.info("stats")["evicted_keys"]
     for n in range(1000):
-        client.set(f"filler:{n}", b"x" * 20_000, ex=5)
+        # The server's own buffers can take up the room, and leave nothing to evict.
+        with contextlib.suppress(OutOfMemoryError):
+            client.set(f"filler:{n}", b"x" * 20_000, ex=5)
+    assert client.info("stats")["evicted_keys"] > evicted_before
     client.config_set("maxmemory", 0)
 
 
