@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import queue
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -40,13 +39,11 @@ class BlockingPort:
     call_in_orm_thread = call
 
     async def wait(self, ticket: Ticket, seconds: float) -> None:
-        rings: queue.SimpleQueue[None] = queue.SimpleQueue()
-        ticket.bell = lambda: rings.put(None)
+        bell = workers.Bell()
+        ticket.bell = bell.ring
         try:
             if not ticket.rung:
-                rings.get(timeout=seconds)
-        except queue.Empty:
-            pass
+                bell.wait(seconds)
         finally:
             ticket.bell = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import os
 import queue
@@ -45,6 +46,25 @@ class Daemon:
             except RuntimeError:  # out of threads: the next caller tries again
                 self._started.release()
                 raise
+
+
+class Bell:
+    """Wakes one sleeping thread. A ring never blocks, and is kept if nobody sleeps yet.
+
+    Before Python 3.13, `SimpleQueue.get` can sleep for ever when its timeout is nearly
+    up. `Event` has a mutex, which a signal's exception can leave locked.
+    """
+
+    def __init__(self) -> None:
+        self._silent = threading.Lock()
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it has been rung already
+            self._silent.release()
+
+    def wait(self, seconds: float) -> bool:
+        return self._silent.acquire(timeout=max(seconds, 0))
 
 
 class _Pool:

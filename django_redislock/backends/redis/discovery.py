@@ -8,7 +8,7 @@ import time
 from abc import abstractmethod
 
 from ...text import printable
-from ...workers import Daemon
+from ...workers import Bell, Daemon
 from .server import TIMEOUT, Server, Unreachable
 from .topology import Shard, Topology
 
@@ -25,6 +25,7 @@ class DiscoveredServers(Topology):
         self._servers: dict[Shard, Server] = {}
         self._scout = Daemon("discovery", self._run)
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self._bell = Bell()
         self._failure = "the search has not ended"
         self._closed = False
 
@@ -46,6 +47,7 @@ class DiscoveredServers(Topology):
 
     def refresh(self, wait: bool = True) -> None:
         self._requests.put(done := threading.Event())
+        self._bell.ring()
         self._scout.start()
         if wait:
             done.wait(TIMEOUT)
@@ -57,13 +59,8 @@ class DiscoveredServers(Topology):
 
     def _run(self) -> None:
         while not self._closed:
-            requests = []
-            try:
-                requests.append(self._requests.get(timeout=self.look_every))
-                while True:
-                    requests.append(self._requests.get_nowait())
-            except queue.Empty:
-                pass
+            self._bell.wait(self.look_every)
+            requests = [self._requests.get() for _ in range(self._requests.qsize())]
             if not self._closed:
                 self._update(requests)
             time.sleep(_SHORTEST_PAUSE)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
 import queue
@@ -12,7 +11,7 @@ from time import monotonic
 from ...conf import Config
 from ...durations import LONGEST
 from ...exceptions import LockUnavailable
-from ...workers import Daemon
+from ...workers import Bell, Daemon
 from ..ticket import Ticket
 from .listener import GRACE
 from .server import Redirected, Server, Unreachable
@@ -34,6 +33,7 @@ class Keeper:
         self._topology = topology
         self._thread = Daemon("keeper", self._run)
         self._alarms: queue.SimpleQueue[float] = queue.SimpleQueue()
+        self._bell = Bell()
         self._next_round = math.inf
         self._news: queue.SimpleQueue[tuple[Shard | None, bytes]] = queue.SimpleQueue()
         self._urgent: set[Ticket] = set()
@@ -54,6 +54,7 @@ class Keeper:
         """Have a round by then."""
         if at < self._next_round:
             self._alarms.put(at)
+            self._bell.ring()
 
     def settle(self, ticket: Ticket) -> None:
         """The server has confirmed a release."""
@@ -119,10 +120,9 @@ class Keeper:
                 self._next_round = monotonic() + TICK
             if self._retired and all(t.state == "resting" for t in list(self.tickets.values())):
                 break
-            with contextlib.suppress(queue.Empty):
-                while True:
-                    alarm = self._alarms.get(timeout=max(0, self._next_round - monotonic()))
-                    self._next_round = min(self._next_round, alarm)
+            while self._bell.wait(self._next_round - monotonic()):
+                while not self._alarms.empty():
+                    self._next_round = min(self._next_round, self._alarms.get())
         self._topology.close()
 
     def _round(self) -> float:

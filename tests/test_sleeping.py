@@ -1,0 +1,48 @@
+"""Sleeps end on time, however little of it is left. A fault here shows once in thousands."""
+
+import threading
+
+from django_redislock import distributed_lock
+from django_redislock.backends import get_backend
+from django_redislock.ports import BLOCKING, run_blocking
+from django_redislock.workers import Bell
+
+
+def test_a_ring_is_kept_for_the_next_wait_only():
+    bell = Bell()
+    bell.ring()
+    bell.ring()
+    assert [bell.wait(0), bell.wait(-1)] == [True, False]
+
+
+def wait_for_next_to_no_time(parent):
+    with distributed_lock("a") as lease:
+        ticket = lease._holds[0].ticket
+        ticket.rung = False
+        for _ in range(20_000):
+            run_blocking(BLOCKING.wait(ticket, 1e-9))
+    return "woke"
+
+
+def test_a_waiter_whose_time_is_nearly_up_wakes(server, spawn):
+    assert spawn(wait_for_next_to_no_time).recv() == "woke"
+
+
+def count_rounds_of_a_rushed_keeper(parent, rounds):
+    keeper, had_round = get_backend()._keeper, threading.Semaphore(0)
+
+    def round_that_is_due_again_at_once():
+        keeper.wake()
+        had_round.release()
+        return 0
+
+    keeper._round = round_that_is_due_again_at_once
+    keeper._thread.start()
+    done = 0
+    while done < rounds and had_round.acquire(timeout=10):
+        done += 1
+    return done
+
+
+def test_a_keeper_with_work_due_never_falls_asleep(server, spawn):
+    assert spawn(count_rounds_of_a_rushed_keeper, 200_000).recv() == 200_000
