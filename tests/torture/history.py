@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 
 
 def read_turns(folder):
-    lines = (line for path in folder.glob("*.jsonl") for line in path.read_text().splitlines())
+    """A killed worker may leave a last line without its end."""
+    lines = (line for path in folder.glob("*.jsonl") for line in path.read_text().split("\n")[:-1])
     return [json.loads(line) for line in lines]
 
 

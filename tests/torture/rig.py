@@ -87,6 +87,7 @@ class Rig:
         for worker in self.workers:
             assert worker.recv() == "stopped"
         turns = history.read_turns(self.folder)
+        assert len(turns) >= self.grants(), "turns are missing from the history"
         found = history.check_turns(turns, self.unsafe_periods)
         names = {name for lock in LOCKS for name in lock["key"]}
         writes = [self.store.client.lrange(f"{name}:writes", 0, -1) for name in names]

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import random
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -42,7 +43,7 @@ def plain_lock(key, ttl, wait, **mode):
 class Worker:
     def __init__(self, parent, seed, folder, store_port):
         self.parent, self.chance = parent, random.Random(seed)
-        self.log = os.open(Path(folder, f"{os.getpid()}.jsonl"), os.O_WRONLY | os.O_CREAT)
+        self.log, _ = tempfile.mkstemp(".jsonl", dir=folder)  # pids repeat in a long run
         self.store = redis.Redis("127.0.0.1", store_port, socket_timeout=60)
         self.fenced = self.store.register_script(Path(__file__).with_name("store.lua").read_text())
 
