@@ -22,7 +22,7 @@ from time import monotonic
 
 from ..backends.redis.server import Server
 from ..exceptions import LockUnavailable
-from ..workers import start_daemon
+from ..workers import Daemon
 from .records import Record, field_of, parse_lines
 from .store import CLAIM, EXCHANGE, LOOK, Store
 from .subscription import Subscription
@@ -43,7 +43,7 @@ class Ledger:
         self._id = secrets.token_hex(8)
         self._mutex = threading.Lock()
         self._closed = threading.Event()
-        self._watching = False
+        self._watcher = Daemon("beat", self._watch)
         self._subscription = Subscription()
         self._records: dict[str, Record] = {}
         self._wanted: Collection[str] = ()
@@ -64,9 +64,7 @@ class Ledger:
         """Catch up, and keep these entries' records from now on. Returns the server's time."""
         with self._mutex:
             self._wanted = wanted
-            if not self._watching:
-                self._watching = True
-                start_daemon("beat", self._watch)
+            self._watcher.start()
             self._catch_up()
             return self._server_time
 
