@@ -170,13 +170,23 @@ class Keeper:
             if ticket.lost:
                 ticket.lose()
                 return True
-            if ticket.owner() is None and ticket.ends_at > ticket.deadline:
+            if ticket.owner() is None and self._stop_renewing(ticket):
                 logger.warning("Lock %r was dropped unreleased, and will expire.", ticket.name)
-                ticket.ends_at = ticket.deadline
             return False
         if ticket.state == "waiting":
             return now > ticket.deadline  # its caller has stopped, as on a closed event loop
         return ticket.state == "ended" or ticket.is_past(now)
+
+    def _stop_renewing(self, ticket: Ticket) -> bool:
+        """Under the mutex: a finalizer may be releasing it, and would take this for min_hold."""
+        if not ticket.mutex.acquire(blocking=False):
+            return False
+        try:
+            if renewing := ticket.state == "holding" and ticket.ends_at > ticket.deadline:
+                ticket.ends_at = ticket.deadline
+            return renewing
+        finally:
+            ticket.mutex.release()
 
     def _interval(self, ticket: Ticket, longest: float) -> float:
         if ticket in self._urgent:
