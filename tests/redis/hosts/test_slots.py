@@ -1,0 +1,37 @@
+"""One address that enforces slots, as some hosts have it: here, a Cluster of one node."""
+
+import ast
+import re
+
+import pytest
+from django.core.cache import cache
+
+from django_redislock import LockUnavailable, distributed_lock
+
+from ...support.deployments import _port_with_free_bus
+from ...support.waiting import wait_until
+from .support import DEPLOYMENT, doctor, use_beat, use_locks
+
+
+def test_the_error_and_doctor_give_the_setting_that_mends_it(
+    start_redis, use_redis, settings, threads, simulation
+):
+    node = start_redis("cluster-enabled yes", port=_port_with_free_bus())
+    node.client.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
+    wait_until(lambda: b"cluster_state:ok" in node.client.execute_command("CLUSTER", "INFO"))
+    use_redis(node.url)
+    with cache.lock("a"):
+        pass
+
+    with pytest.raises(LockUnavailable) as error:
+        distributed_lock("a").acquire()
+    setting = re.search(r"REDISLOCK = (\{.*\}\})", str(error.value))[1]
+    status, findings = doctor()
+    assert (status, list(findings)) == (1, ["lock"])
+    assert setting in findings["lock"]
+    assert setting in DEPLOYMENT
+
+    settings.REDISLOCK = ast.literal_eval(setting)
+    assert doctor() == (0, {})
+    use_locks(threads)
+    use_beat(simulation)
