@@ -45,5 +45,5 @@ def _reset(*, setting: str, **kwargs: Any) -> None:
         while _backends:
             backend = _backends.popitem()[1]
             backend.retired = True
-            if not backend.audience:  # else its keeper closes it, after the last ticket
+            if not backend.observer:  # else its keeper closes it, after the last ticket
                 backend.close()

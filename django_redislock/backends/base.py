@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from ..conf import Config
 from ..utils.threads import Mutex
 from .info import FoundNames, LockInfo
-from .messages import TIMEOUT, Audience, Outcome, Place, Request
+from .messages import TIMEOUT, Observer, Outcome, Request, Shard
 from .report import ServerReport
 
 
@@ -19,18 +19,19 @@ class BaseBackend(ABC):
         """Check the configuration. Open no connection and start no thread."""
         self.config = config
         self.pid = os.getpid()
-        self.audience: Audience | None = None
+        self.observer: Observer | None = None
         self._attached = Mutex(threading.Lock())
+        self._only_shard = Shard(b"")
         self.retired = False  # the settings have changed, so close it when it is idle
 
-    def attach(self, audience: Audience) -> bool:
+    def attach(self, observer: Observer) -> bool:
         """Say who hears our messages, before the first exchange. The first to ask is taken."""
         with self._attached:
-            self.audience = self.audience or audience
-        return self.audience is audience
+            self.observer = self.observer or observer
+        return self.observer is observer
 
     @abstractmethod
-    def exchange(self, requests: Sequence[Request], patience: float = TIMEOUT) -> list[Outcome]:
+    def exchange(self, requests: Sequence[Request], timeout: float = TIMEOUT) -> list[Outcome]:
         """Carry out requests for one server, each of them atomically."""
 
     @abstractmethod
@@ -58,19 +59,19 @@ class BaseBackend(ABC):
     def any_taken(self, names: Sequence[str]) -> bool:
         return bool(self.inspect(names))
 
-    def place_of(self, name: str) -> Place:
+    def shard_of(self, name: str) -> Shard:
+        return self._only_shard
+
+    def server_of(self, shard: Shard) -> Hashable:
+        """Equal for shards whose requests can be exchanged together. Never blocks."""
         return None
 
-    def server_of(self, place: Place) -> Hashable:
-        """Equal for places whose requests can be exchanged together. Never blocks."""
-        return None
-
-    def neighbours(self, place: Place) -> Sequence[Place]:
-        """The places that a server would forget together with this one."""
+    def neighbours(self, shard: Shard) -> Sequence[Shard]:
+        """The shards that a server would forget together with this one."""
         return ()
 
     def exchange_on_loop(
-        self, requests: Sequence[Request], patience: float
+        self, requests: Sequence[Request], timeout: float
     ) -> Awaitable[list[Outcome]] | None:
         """Like `exchange`, but None unless it can be done now without blocking."""
         return None

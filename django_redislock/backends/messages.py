@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from ..exceptions import LockUnavailable
+from ..utils.text import to_bytes
 from .info import HolderInfo
 
 EXCLUSIVE = "exclusive"
@@ -17,7 +18,15 @@ TIMEOUT = 2.0  # for one request
 GRACE = 2.75  # a store that may have forgotten a holder grants nothing for this long
 OFFER_LEASE = 3.0  # a lock that is offered to a waiter is kept this long at most
 
-Place = Any  # hashable: where names are kept that are forgotten together, and can share a request
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Shard:
+    """Names that a store forgets together, and that can share a request."""
+
+    prefix: bytes  # of their keys
+
+    def key(self, name: str) -> bytes:
+        return self.prefix + to_bytes(name)
 
 
 class Terms(NamedTuple):
@@ -32,7 +41,7 @@ class Terms(NamedTuple):
 
 
 @dataclass(slots=True)
-class Claim:
+class Intent:
     """A ticket as its process wants the store to have it."""
 
     id: str
@@ -43,11 +52,11 @@ class Claim:
     fence: int = 0
     age: float = 0
     restore: bool = False  # nobody can have had the lock since its last epoch
-    bury: bool = False  # an earlier request may still arrive, and must then do nothing
+    tombstone: bool = False  # an earlier request may still arrive, and must then do nothing
     proof: str = ""  # whoever shows this may take a resting ticket over
 
 
-class Feed:
+class Subscription:
     """One unbroken subscription. While it is open, no message has been missed."""
 
     def __init__(self) -> None:
@@ -78,12 +87,12 @@ class Request:
     """It takes effect only in the epoch that it names, and can safely be sent twice."""
 
     kind: Kind
-    place: Place
+    shard: Shard
     epoch: Epoch
-    claims: list[Claim]
-    stamp: int  # rises with each request of a process
+    intents: list[Intent]
+    sequence: int  # rises with each request of a process
     by_keeper: bool = False  # then it must not queue behind callers' requests
-    # Of an ask. With several claims, it is granted only if all are free.
+    # Of an ask. With several intents, it is granted only if all are free.
     may_queue: bool = False
     adopts: tuple[str, str] | None = None  # the id and the proof of a ticket to take over
     # Of an unlock. With this, its verdict is all that shows that the lock was never lost.
@@ -99,12 +108,12 @@ Verdict = Literal[
     "queued",
     "recovering",  # queued, and it is not yet known whether the lock is free
     "paused",  # as that, but not queued
-    "again",  # also of a claim in a renewal
+    "again",  # also of a intent in a renewal
     "busy",
     "limit",  # others use the lock with another limit
     "apart",  # not all of several are free
     "unsent",  # the ticket to take over is still held
-    # Of each claim in a renewal or an unlock.
+    # Of each intent in a renewal or an unlock.
     "stands",
     "freed",
     "revoked",
@@ -117,7 +126,7 @@ PAUSED: tuple[Verdict] = ("paused",)
 
 @dataclass(slots=True)
 class Reply:
-    feed: Feed | None  # the subscription on that server when the request was sent
+    subscription: Subscription | None  # the subscription on that server when the request was sent
     verdicts: Sequence[Verdict] = ()
     fence: int = 0
     holder: HolderInfo | None = None  # with "busy", unless another program has the lock
@@ -153,21 +162,21 @@ Outcome = Reply | LockUnavailable
 class Message(NamedTuple):
     kind: Literal[
         "roll",  # an epoch has begun, or may have if `number` is 0
-        "open",  # its roll call has ended. Without a place, it may be any on that feed.
-        "offer",  # a waiter has been granted the fence `number`, after its request `stamp`
+        "open",  # its roll call has ended. Without a place, it may be any on that subscription.
+        "offer",  # a waiter has been granted the fence `number`, after its request `sequence`
         "ask",  # a waiter should ask again
         "lost",  # the grant with the fence `number` was revoked
         "adopted",
-        "gap",  # the feed has opened or closed
+        "gap",  # the subscription has opened or closed
     ]
-    feed: Feed
-    place: Place | None = None
+    subscription: Subscription
+    shard: Shard | None = None
     ticket: str = ""
     number: int = 0
-    stamp: int = 0
+    sequence: int = 0
 
 
-class Audience(Protocol):
+class Observer(Protocol):
     process: str  # what the ids of its tickets start with
 
     def hear(self, message: Message) -> None:

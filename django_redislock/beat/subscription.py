@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 
 from ..backends.redis.servers.server import Server
-from ..backends.redis.servers.subscription import Refused, Subscription
+from ..backends.redis.servers.subscriber import Refused, Subscriber
 from ..exceptions import LockUnavailable
 from ..utils.clock import monotonic
 
@@ -20,7 +20,7 @@ class Announcements:
 
     def __init__(self) -> None:
         self._server: Server | None = None
-        self._subscription: Subscription | None = None
+        self._subscription: Subscriber | None = None
         self._retry_at = 0.0
 
     @property
@@ -34,7 +34,7 @@ class Announcements:
         self.close()
         self._server = server
         try:
-            self._subscription = Subscription(server.connect(), channel)
+            self._subscription = Subscriber(server.connect(), channel)
         except Refused as error:
             self._retry_at = monotonic() + _RETRY_PAUSE_WHEN_REFUSED
             logger.warning("Beat will poll: %s", error)

@@ -13,9 +13,9 @@ from operator import attrgetter
 
 from ..backends.messages import GRACE, TIMEOUT, Moving, Reply, Unacknowledged, Unreachable
 from ..exceptions import InvalidLock, LockBusy, LockLost, LockUnavailable
-from .book import BATCH
-from .keeper import Keeper, patience_for
+from .keeper import Keeper, timeout_for
 from .ports import Port
+from .table import BATCH
 from .ticket import CHECK_IN_EVERY, ENDING, HOLDING, WAITING, Ticket
 
 logger = logging.getLogger("django_redislock")
@@ -84,7 +84,7 @@ async def _acquire(
     while True:
         with keeper.mutex:
             now, news = clock(), ticket.news
-            errand = keeper.book.ask(now, tickets)
+            errand = keeper.table.ask(now, tickets)
         errand.may_queue, errand.adopts = now < give_up_at, adopts
         [reply] = await port.exchange(keeper.backend, (errand,))
         keeper.apply(errand, reply)
@@ -112,7 +112,7 @@ def _pause_after(error: LockUnavailable, failures: int, ticket: Ticket, left: fl
         return 0
     # A newcomer is told at once. A waiter rides the outage out, until the keeper gets through.
     endless = left == math.inf and isinstance(error, Unreachable | Unacknowledged)
-    if left > 0 and (ticket.stamp or endless):
+    if left > 0 and (ticket.sequence or endless):
         return min(left, _LONGEST_SLEEP)
     raise LockUnavailable(str(error), name=ticket.name) from error.__cause__
 
@@ -161,10 +161,10 @@ def _accept_offer(keeper: Keeper, ticket: Ticket) -> bool:
         now = keeper.clock()
         if not ticket.accept_offer(now):
             return False
-        keeper.book.file(ticket)
+        keeper.table.file(ticket)
         # So that the whole lease is ours even if the work stalls the process at once.
         short = ticket.kept_until < ticket.deadline
-        errands = keeper.book.errands_for(now, ticket.contact, (ticket,)) if short else ()
+        errands = keeper.table.errands_for(now, ticket.contact, (ticket,)) if short else ()
     for errand in errands:
         keeper.backend.post(errand)
     keeper.wake(ticket.contact.due_at)
@@ -187,17 +187,17 @@ def is_lost(keeper: Keeper, ticket: Ticket) -> bool:
     if ticket.state == HOLDING and keeper.clock() >= ticket.deadline:
         with keeper.mutex:
             ticket.time_passed(keeper.clock())
-            keeper.book.file(ticket)
+            keeper.table.file(ticket)
     return ticket.lost
 
 
 async def renew(keeper: Keeper, tickets: Sequence[Ticket], port: Port) -> None:
     """Ask the store now. Raises `LockUnavailable` if it can't be asked."""
-    patience = patience_for(min(ticket.ttl for ticket in tickets))
+    timeout = timeout_for(min(ticket.ttl for ticket in tickets))
     started, failures = keeper.clock(), 0
     while pending := [t for t in tickets if t.state == HOLDING and t.asked_at < started]:
         news = pending[0].news
-        sent, failure = await _report(keeper, pending, patience, port)
+        sent, failure = await _report(keeper, pending, timeout, port)
         if failure and (failures := failures + 1) >= _TRIES:
             raise LockUnavailable(str(failure), name=pending[0].name) from failure.__cause__
         if not sent and not is_lost(keeper, pending[0]):
@@ -234,11 +234,11 @@ async def finish(
         else:
             with keeper.mutex:
                 ticket.lose()
-                keeper.book.file(ticket)
+                keeper.table.file(ticket)
 
 
 async def _report(
-    keeper: Keeper, tickets: list[Ticket], patience: float, port: Port
+    keeper: Keeper, tickets: list[Ticket], timeout: float, port: Port
 ) -> tuple[bool, LockUnavailable | None]:
     """Send what the tickets need, up to the first failure. Returns whether anything was sent."""
     runs: Iterable[Sequence[Ticket]] = (tickets,)
@@ -247,10 +247,10 @@ async def _report(
     sent, failure = False, None
     for run in runs:
         with keeper.mutex:
-            errands = keeper.book.errands_for(keeper.clock(), run[0].contact, run)
+            errands = keeper.table.errands_for(keeper.clock(), run[0].contact, run)
         if errands:
             sent = True
-            for index, outcome in enumerate(await port.exchange(keeper.backend, errands, patience)):
+            for index, outcome in enumerate(await port.exchange(keeper.backend, errands, timeout)):
                 keeper.apply(errands[index], outcome)
                 if isinstance(outcome, LockUnavailable):
                     failure = outcome

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..backends.messages import GRACE, Epoch, Feed, Place
+from ..backends.messages import GRACE, Epoch, Shard, Subscription
 from .ticket import RESTING, Ticket
 
 SURE_FOR = GRACE - 0.25  # without a reply. The rest is for clocks that run at different rates.
@@ -13,17 +13,17 @@ _PAUSE_PER_TICKET = 30e-6  # between reviews that can send nothing
 
 
 class View:
-    """A stretch of unbroken contact, with one epoch and on one feed.
+    """A stretch of unbroken contact, with one epoch and on one subscription.
 
     The tickets that were confirmed in it are sure for as long as it lasts, so one reply
     serves them all, and one break puts them all in doubt.
     """
 
-    __slots__ = ("epoch", "feed", "heard_at", "sure_until", "vouched_until")
+    __slots__ = ("epoch", "heard_at", "subscription", "sure_until", "vouched_until")
 
-    def __init__(self, epoch: Epoch, feed: Feed | None) -> None:
+    def __init__(self, epoch: Epoch, subscription: Subscription | None) -> None:
         self.epoch = epoch
-        self.feed = feed
+        self.subscription = subscription
         self.heard_at = -math.inf  # when the last request that it answered was sent
         self.sure_until = -math.inf
         # A store that forgets grants nothing before this, even once the view is broken.
@@ -31,8 +31,8 @@ class View:
 
 
 class Contact:
-    def __init__(self, place: Place, number: int) -> None:
-        self.place = place
+    def __init__(self, shard: Shard, number: int) -> None:
+        self.shard = shard
         self.number = number  # to sort by
         self.tickets: dict[str, Ticket] = {}
         self.epoch = Epoch()
@@ -46,10 +46,15 @@ class Contact:
         self.backlog = False  # some were due while their server was busy or failing
         self.failed = False  # since the last renewal
         self.one_by_one_until = -math.inf
-        self._epoch_feed: Feed | None = None  # on the server that told us the epoch
+        self._epoch_subscription: Subscription | None = None  # on the server that told us the epoch
         self._last_known = 0
         # The last roll call that was heard, and the last one before it that ended.
-        self._roll, self._roll_feed, self._roll_ended, self._ended_before = 0, Feed(), False, 0
+        self._roll, self._roll_subscription, self._roll_ended, self._ended_before = (
+            0,
+            Subscription(),
+            False,
+            0,
+        )
         # A stretch in which the server was found down too often to have granted anything.
         self._down_address, self._down_from, self._down_until = "", -math.inf, -math.inf
 
@@ -64,39 +69,41 @@ class Contact:
         for ticket in list(self.tickets.values()):
             ticket.ring()
 
-    def confirmed(self, now: float, epoch: Epoch, feed: Feed | None, sent_at: float) -> View | None:
+    def confirmed(
+        self, now: float, epoch: Epoch, subscription: Subscription | None, sent_at: float
+    ) -> View | None:
         """A request took effect. Returns its view, or None if there is later news."""
-        if epoch is not self.epoch or (feed and not feed.open):
+        if epoch is not self.epoch or (subscription and not subscription.open):
             return None
         view = self.view
-        if view.feed is not feed or now >= view.sure_until:
+        if view.subscription is not subscription or now >= view.sure_until:
             self.doubt()
             view = self.view
-            view.feed = feed
+            view.subscription = subscription
         if sent_at > view.heard_at:
             view.heard_at = sent_at
             view.sure_until = view.vouched_until = sent_at + SURE_FOR
         return view
 
-    def learn(self, named: Epoch, epoch: Epoch, feed: Feed | None) -> None:
+    def learn(self, named: Epoch, epoch: Epoch, subscription: Subscription | None) -> None:
         """A request named one epoch, and the store says that it is in another."""
         if named is self.epoch:
             if epoch.id != self._last_known:
                 self.seen_fence = 0
                 self.owes_answer |= self._last_known > 0
             self.owes_answer |= epoch.calling
-            self.epoch, self._epoch_feed, self._last_known = epoch, feed, epoch.id
+            self.epoch, self._epoch_subscription, self._last_known = epoch, subscription, epoch.id
             self.wants_touch = False
             self.doubt()
             self.ring()
 
-    def heard_roll(self, feed: Feed, epoch_id: int) -> None:
+    def heard_roll(self, subscription: Subscription, epoch_id: int) -> None:
         if epoch_id and epoch_id != self._roll:
             if self._roll_ended:
                 self._ended_before = self._roll
             self._roll, self._roll_ended = epoch_id, False
         if epoch_id:
-            self._roll_feed = feed
+            self._roll_subscription = subscription
         if epoch_id and epoch_id == self.epoch.id:
             self.owes_answer, self.due_at = True, 0
         else:
@@ -104,15 +111,15 @@ class Contact:
             self.doubt()
         self.ring()
 
-    def heard_open(self, feed: Feed) -> None:
-        self._roll_ended |= feed is self._roll_feed
+    def heard_open(self, subscription: Subscription) -> None:
+        self._roll_ended |= subscription is self._roll_subscription
         self.ring()
 
-    def feed_changed(self, feed: Feed) -> None:
-        if self.view.feed is (None if feed.open else feed):
+    def subscription_changed(self, subscription: Subscription) -> None:
+        if self.view.subscription is (None if subscription.open else subscription):
             self.doubt()
-            # A new feed may be on a new server, where our answer is wanted.
-            self.wants_touch |= feed.open and self.epoch.id > 0
+            # A new subscription may be on a new server, where our answer is wanted.
+            self.wants_touch |= subscription.open and self.epoch.id > 0
         self.ring()
 
     def found_down(self, now: float, address: str, sent_at: float) -> None:
@@ -126,14 +133,19 @@ class Contact:
         None means that the answer is on its way.
         """
         assert ticket.view
-        old, feed, new = ticket.view.epoch, ticket.view.feed, self.epoch
+        old, subscription, new = ticket.view.epoch, ticket.view.subscription, self.epoch
         if not new.id:
             return None
         if ticket.kept_until <= new.began and ticket.state != RESTING:
             return False
-        if new.announced and feed and feed is self._epoch_feed and feed.open:
+        if (
+            new.announced
+            and subscription
+            and subscription is self._epoch_subscription
+            and subscription.open
+        ):
             # Every roll call since has been announced to us. Did one end without us?
-            if self._roll_feed is not feed or self._roll < new.id:
+            if self._roll_subscription is not subscription or self._roll < new.id:
                 return None
             return self._ended_before <= old.id
         if new.announced and new.server and new.server == old.server:

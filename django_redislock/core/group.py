@@ -19,18 +19,18 @@ logger = logging.getLogger("django_redislock")
 
 
 class Group(list[Hold]):
-    __slots__ = ("_fence", "_lost", "_safe_until", "_sure_until", "_upsets")
+    __slots__ = ("_fence", "_lost", "_revision", "_safe_until", "_sure_until")
 
     def __init__(self, holds: Iterable[Hold] = ()) -> None:
         self += holds
-        self._upsets = -1  # the answers stand until the keeper's count of upsets moves on
+        self._revision = -1  # the answers stand until the keeper's count of revision moves on
         self._lost = False
 
     @property
     def sure(self) -> bool:
         """A lease that is neither sure nor lost is in doubt."""
         keeper = self[0].keeper
-        if keeper.book.upsets != self._upsets or keeper.clock() >= self._sure_until:
+        if keeper.table.revision != self._revision or keeper.clock() >= self._sure_until:
             self._review()
         return keeper.clock() < self._sure_until and keeper.backend.pid == os.getpid()
 
@@ -38,14 +38,14 @@ class Group(list[Hold]):
     def lost(self) -> bool:
         keeper = self[0].keeper
         if not self._lost and (
-            keeper.book.upsets != self._upsets or keeper.clock() >= self._safe_until
+            keeper.table.revision != self._revision or keeper.clock() >= self._safe_until
         ):
             self._review()
         return self._lost or keeper.backend.pid != os.getpid()
 
     @property
     def fence(self) -> int:
-        if self[0].keeper.book.upsets != self._upsets:
+        if self[0].keeper.table.revision != self._revision:
             self._review()
         return self._fence
 
@@ -56,7 +56,7 @@ class Group(list[Hold]):
 
     def _review(self) -> None:
         keeper = self[0].keeper
-        upsets, now = keeper.book.upsets, keeper.clock()
+        revision, now = keeper.table.revision, keeper.clock()
         sure_until = safe_until = math.inf
         fence = 0
         for hold in self:
@@ -71,7 +71,7 @@ class Group(list[Hold]):
                 if ticket.deadline < safe_until:
                     safe_until = ticket.deadline
         self._sure_until, self._safe_until, self._fence = sure_until, safe_until, fence
-        self._upsets = upsets
+        self._revision = revision
 
     async def confirm(self, port: Port) -> None:
         """Wait until it is sure or lost."""

@@ -53,7 +53,9 @@ class Hold:
         self._transit = (0.0, "")
         self.keeper = keeper = keeper_of(backend)
         self._started_at = keeper.clock()
-        self.ticket = keeper.book.new_ticket(name, terms, backend.place_of(name), weakref.ref(self))
+        self.ticket = keeper.table.new_ticket(
+            name, terms, backend.shard_of(name), weakref.ref(self)
+        )
 
     def __del__(self) -> None:
         ticket = getattr(self, "ticket", None)  # a signal's exception can cut __init__ short
@@ -88,7 +90,7 @@ class Hold:
         unreported = self._take_report()  # or another thread would report it, a little later
         with self.keeper.mutex:
             self.ticket.lose()
-            self.keeper.book.file(self.ticket)
+            self.keeper.table.file(self.ticket)
         if unreported:
             self._announce_loss()
         self.backend.force_release(self.name, self.id)
@@ -104,7 +106,7 @@ class Hold:
         """Under the keeper's mutex."""
         within, proof = self._transit
         if self.ticket.release(now, now + within if proof else self._rest_until, proof):
-            self.keeper.book.file(self.ticket)
+            self.keeper.table.file(self.ticket)
         return self.ticket
 
     def begin(self) -> None:
@@ -115,7 +117,7 @@ class Hold:
         """After its release, leave it to expire. This process will never put it back."""
         with self.keeper.mutex:
             self.ticket.finish()
-            self.keeper.book.file(self.ticket)
+            self.keeper.table.file(self.ticket)
 
     def report_grant(self) -> None:
         logger.debug("Lock %r was acquired, with fence %d.", self.name, self.fence)

@@ -20,9 +20,9 @@ from ..backends.messages import GRACE, TIMEOUT, Message, Moving, Outcome, Reply
 from ..exceptions import LockUnavailable
 from ..utils.backoff import backoff
 from ..utils.threads import Mutex, report_soon
-from .book import BATCH, Book, Errand
 from .contact import Contact
 from .ports import Driver, Port
+from .table import BATCH, Errand, TicketTable
 from .ticket import CHECK_IN_EVERY, ENDING, HOLDING, RESTING, Ticket
 
 logger = logging.getLogger("django_redislock")
@@ -36,7 +36,7 @@ class Lane:
     busy = False
     failures = 0  # in a row
     retry_at = -math.inf
-    spread_at = -math.inf  # when news of a new epoch was last taken to all its places
+    spread_at = -math.inf  # when news of a new epoch was last taken to all its shards
 
 
 class Keeper:
@@ -51,7 +51,7 @@ class Keeper:
         self.backend = backend
         self.process = process
         self.clock = clock
-        self.book = Book(process)
+        self.table = TicketTable(process)
         # Guards the book, and is never held during I/O. Reentrant, for finalizers.
         self.mutex = Mutex(threading.RLock())
         self.stopped = False
@@ -65,7 +65,7 @@ class Keeper:
 
     def hear(self, message: Message) -> None:
         with self.mutex:
-            self.book.hear(message)
+            self.table.hear(message)
         if message.kind != "offer":
             self.wake()
 
@@ -83,7 +83,7 @@ class Keeper:
     def apply(self, errand: Errand, outcome: Outcome) -> None:
         contact = errand.contact
         with self.mutex:
-            self.book.apply(self.clock(), errand, outcome)
+            self.table.apply(self.clock(), errand, outcome)
             if type(outcome) is Reply and outcome.epoch and outcome.epoch.new:
                 self._spread_news(contact)
         if contact.due_at < self._next_round:
@@ -91,11 +91,11 @@ class Keeper:
 
     def _spread_news(self, contact: Contact) -> None:
         """Begin the neighbours' roll calls now, or each would pause its callers in turn."""
-        now, lane = self.clock(), self._lanes[self.backend.server_of(contact.place)]
+        now, lane = self.clock(), self._lanes[self.backend.server_of(contact.shard)]
         if now >= lane.spread_at + GRACE:
             lane.spread_at = now
-            for place in self.backend.neighbours(contact.place):
-                self.book.contact(place).wants_touch |= place != contact.place
+            for shard in self.backend.neighbours(contact.shard):
+                self.table.contact(shard).wants_touch |= shard != contact.shard
 
     async def _run(self) -> None:
         while not (self.stopped or (self.backend.retired and self._is_idle())):
@@ -112,28 +112,28 @@ class Keeper:
         self.backend.close()
 
     def _is_idle(self) -> bool:
-        return all(ticket.state == RESTING for ticket in list(self.book.tickets.values()))
+        return all(ticket.state == RESTING for ticket in list(self.table.tickets.values()))
 
     def _round(self, now: float) -> float:
         """Start what is due, and return when the next round is."""
         while self._dropped:
             self._let_go(now, *self._dropped.popleft())
-        book, next_round = self.book, now + self._driver.longest_sleep
+        table, next_round = self.table, now + self._driver.longest_sleep
         work: dict[Lane, Work] = {}
-        for contact in list(book.contacts.values()):
+        for contact in list(table.contacts.values()):
             if not (contact.tickets or contact.wants_touch or contact.owes_answer):
                 contact.due_at = math.inf
                 continue
-            lane = self._lanes[self.backend.server_of(contact.place)]
+            lane = self._lanes[self.backend.server_of(contact.shard)]
             can_send = not lane.busy and now >= lane.retry_at
             tickets = []
             if now >= contact.review_at(can_send):
-                tickets = book.review(now, contact)
+                tickets = table.review(now, contact)
                 contact.backlog, contact.reviewed_at = bool(tickets) and not can_send, now
             next_round = min(next_round, contact.review_at(can_send and not tickets))
             if not can_send:
                 next_round = next_round if lane.busy else min(next_round, lane.retry_at)
-            elif tickets or book.needs_touch(now, contact):
+            elif tickets or table.needs_touch(now, contact):
                 work.setdefault(lane, []).append((contact, tickets))
             else:
                 next_round = min(next_round, contact.touch_at())
@@ -148,18 +148,18 @@ class Keeper:
         elif ticket.state == HOLDING:
             _warn_soon("Lock %r was dropped unreleased, and will expire.", ticket.name)
             ticket.stop_renewing()
-        self.book.file(ticket)
+        self.table.file(ticket)
 
     async def _serve(self, lane: Lane, work: Work, port: Port) -> None:
         failure, sent = None, False
         ttls = [t.ttl for _, tickets in work for t in tickets if t.state == HOLDING]
-        patience = patience_for(min(ttls, default=math.inf))
+        timeout = timeout_for(min(ttls, default=math.inf))
         unheard = [t for _, tickets in work for t in tickets if t.sure_at_release and not t.lost]
         try:
             for errands in self._errands(work):
                 for errand in errands:
                     errand.by_keeper = True
-                outcomes = await port.exchange(self.backend, errands, patience)
+                outcomes = await port.exchange(self.backend, errands, timeout)
                 sent = True
                 for errand, outcome in zip(errands, outcomes, strict=True):
                     self.apply(errand, outcome)
@@ -172,7 +172,7 @@ class Keeper:
             failure = LockUnavailable(str(error))
         finally:
             with self.mutex:
-                self._end_service(lane, work, failure, sent, patience)
+                self._end_service(lane, work, failure, sent, timeout)
             self.wake()
         for ticket in unheard:  # its caller has gone on, so this is all that can be done
             if ticket.lost and self.clock() < ticket.kept_until:
@@ -188,21 +188,21 @@ class Keeper:
                     now, batch = self.clock(), tickets[start : start + BATCH]
                     # One that was released since it came due is its caller's to report.
                     batch = [t for t in batch if t.state not in ENDING or t.due_at() <= now]
-                    more = self.book.errands_for(now, contact, batch)
+                    more = self.table.errands_for(now, contact, batch)
                 errands, needed = errands + more, needed or bool(more)
-                if sum(len(errand.claims) for errand in errands) >= 4 * BATCH:
+                if sum(len(errand.intents) for errand in errands) >= 4 * BATCH:
                     yield errands
                     errands = []
             with self.mutex:
                 # Renewals that Redis turns away as moving would leave the others in doubt.
                 moving = self.clock() < contact.one_by_one_until
-                if (moving or not needed) and self.book.needs_touch(self.clock(), contact):
-                    errands.append(self.book.touch(self.clock(), contact))
+                if (moving or not needed) and self.table.needs_touch(self.clock(), contact):
+                    errands.append(self.table.touch(self.clock(), contact))
         if errands and not self.stopped:
             yield errands
 
     def _end_service(
-        self, lane: Lane, work: Work, failure: LockUnavailable | None, sent: bool, patience: float
+        self, lane: Lane, work: Work, failure: LockUnavailable | None, sent: bool, timeout: float
     ) -> None:
         lane.busy = False
         if failure is None:
@@ -211,7 +211,7 @@ class Keeper:
         if not lane.failures:
             _warn_soon("Locks can't be renewed or released, and will be retried: %s", failure)
         # The first failure may only be a connection that was closed for being idle.
-        longest = CHECK_IN_EVERY if isinstance(failure, Moving) else patience / 2
+        longest = CHECK_IN_EVERY if isinstance(failure, Moving) else timeout / 2
         lane.retry_at = self.clock() + backoff(lane.failures, longest, self._chance)
         lane.failures += 1
         for contact, _ in work:
@@ -224,6 +224,6 @@ def _warn_soon(text: str, *values: object) -> None:
         report_soon(functools.partial(logger.warning, text, *values))
 
 
-def patience_for(ttl: float) -> float:
+def timeout_for(ttl: float) -> float:
     """Short enough to renew again within the lease, when a reply goes missing."""
     return min(TIMEOUT, max(ttl / 4, 0.05))

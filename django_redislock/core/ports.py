@@ -36,7 +36,7 @@ class Alarm(Protocol):
 
 class Port(Protocol):
     def exchange(
-        self, backend: BaseBackend, requests: Sequence[Request], patience: float = TIMEOUT
+        self, backend: BaseBackend, requests: Sequence[Request], timeout: float = TIMEOUT
     ) -> Awaitable[list[Outcome]]: ...
 
     def alarm(self) -> Alarm: ...
@@ -63,18 +63,18 @@ class Driver(Protocol):
 
 class _BlockingAlarm:
     def __init__(self) -> None:
-        self._bell = threads.Bell()
-        self.ring = self._bell.ring
+        self._alarm = threads.ThreadAlarm()
+        self.ring = self._alarm.ring
 
     async def wait(self, seconds: float) -> None:
-        self._bell.wait(seconds)
+        self._alarm.wait(seconds)
 
 
 class BlockingPort:
     async def exchange(
-        self, backend: BaseBackend, requests: Sequence[Request], patience: float = TIMEOUT
+        self, backend: BaseBackend, requests: Sequence[Request], timeout: float = TIMEOUT
     ) -> list[Outcome]:
-        return backend.exchange(requests, patience)
+        return backend.exchange(requests, timeout)
 
     def alarm(self) -> Alarm:
         return _BlockingAlarm()
@@ -122,7 +122,7 @@ class _LoopAlarm:
 class _Convoy:
     """One loop's requests for one server. Those that come while others are out go together."""
 
-    LONGEST = 100  # claims in one exchange, so that a socket's buffer takes it whole
+    LONGEST = 100  # intents in one exchange, so that a socket's buffer takes it whole
 
     def __init__(self, key: Hashable, backend: BaseBackend) -> None:
         self.waiting: list[tuple[Sequence[Request], asyncio.Future[list[Outcome]]]] = []
@@ -130,9 +130,9 @@ class _Convoy:
         self._backend = backend
         _convoys[key] = weakref.ref(self, functools.partial(_forget_convoy, key))
 
-    def send(self, requests: Sequence[Request], patience: float) -> Awaitable[list[Outcome]]:
-        return self._backend.exchange_on_loop(requests, patience) or _in_thread(
-            threads.exchange_soon, self._backend.exchange, requests, patience
+    def send(self, requests: Sequence[Request], timeout: float) -> Awaitable[list[Outcome]]:
+        return self._backend.exchange_on_loop(requests, timeout) or _in_thread(
+            threads.exchange_soon, self._backend.exchange, requests, timeout
         )
 
     def send_the_rest(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -146,7 +146,7 @@ class _Convoy:
         while self.waiting:
             count = size = 0
             while count < len(self.waiting) and size < self.LONGEST:
-                size += sum(len(request.claims) for request in self.waiting[count][0])
+                size += sum(len(request.intents) for request in self.waiting[count][0])
                 count += 1
             requests = [request for some, _ in self.waiting[:count] for request in some]
             outcomes = iter(await self.send(requests, TIMEOUT))
@@ -175,17 +175,17 @@ def _forget_convoy(key: Hashable, ref: weakref.ref[_Convoy]) -> None:
 
 class AsyncPort:
     async def exchange(
-        self, backend: BaseBackend, requests: Sequence[Request], patience: float = TIMEOUT
+        self, backend: BaseBackend, requests: Sequence[Request], timeout: float = TIMEOUT
     ) -> list[Outcome]:
         loop = asyncio.get_running_loop()
-        key = (id(loop), backend, backend.server_of(requests[0].place))
+        key = (id(loop), backend, backend.server_of(requests[0].shard))
         if (ref := _convoys.get(key)) and (convoy := ref()):
             future: asyncio.Future[list[Outcome]] = loop.create_future()
             convoy.waiting.append((requests, future))
             return await future
         convoy = _Convoy(key, backend)
         try:
-            return await convoy.send(requests, patience)
+            return await convoy.send(requests, timeout)
         finally:
             convoy.send_the_rest(loop)
 

@@ -23,7 +23,7 @@ _keepers: list[Keeper] = []
 
 def keeper_of(backend: BaseBackend) -> Keeper:
     """A backend belongs to one process, so a forked child gets ids and tickets of its own."""
-    if isinstance(keeper := backend.audience, Keeper):
+    if isinstance(keeper := backend.observer, Keeper):
         return keeper
     keeper = Keeper(backend, secrets.token_hex(10), monotonic, ThreadDriver(), random.Random())
     if backend.attach(keeper):
@@ -49,7 +49,7 @@ def _finish_releases() -> None:
     give_up_at = monotonic() + _LONGEST_EXIT_DELAY
     for keeper in _keepers:
         while keeper.backend.pid == os.getpid() and monotonic() < give_up_at:
-            tickets = list(keeper.book.tickets.values())
+            tickets = list(keeper.table.tickets.values())
             if not any(t.state in ENDING and not t.contact.failed for t in tickets):
                 break
             time.sleep(0.01)

@@ -1,4 +1,4 @@
-"""One caller's claim on one lock, as its own process knows it.
+"""One caller's place in one lock's line, as its own process knows it.
 
 Only this module writes a ticket's fields. It has no clock and no I/O: each event comes
 with `now`, and `due_at` says when the next request is wanted.
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from ..backends.messages import OFFER_LEASE, TIMEOUT, Claim, Terms, Verdict
+from ..backends.messages import OFFER_LEASE, TIMEOUT, Intent, Terms, Verdict
 
 if TYPE_CHECKING:
     from .contact import Contact, View
@@ -72,13 +72,13 @@ class Ticket:
 
     # What the store has said, or may have done.
     view: View | None = None  # in which it was last confirmed
-    stamp: int = 0  # of the last reply that had it waiting
+    sequence: int = 0  # of the last reply that had it waiting
     asked_at: float = 0.0  # when the last request that confirmed it was sent
     unanswered: int = 0  # requests that could put it into the store, and may still arrive
     endings_sent: int = 0  # requests to end or park it that may have taken effect
     stored: bool = False  # an answered request may have put it there
     queued: bool = False
-    offer: tuple[int, int] = (0, 0)  # a fence that came by message, and the stamp it answers
+    offer: tuple[int, int] = (0, 0)  # a fence that came by message, and the sequence it answers
 
     # Its times.
     granted_at: float = 0.0
@@ -125,7 +125,7 @@ class Ticket:
             usual = math.inf
         else:
             return CHECK_IN_EVERY
-        return usual if self.view and self.view.feed else min(usual, _POLL_EVERY)
+        return usual if self.view and self.view.subscription else min(usual, _POLL_EVERY)
 
     def due_at(self) -> float:
         """When the keeper should next send a request for it."""
@@ -142,44 +142,44 @@ class Ticket:
     def over_at(self) -> float:
         """When its time runs out."""
         if self.state == LEAVING:
-            patience = max(self.ttl, TIMEOUT, _LONGEST_DELAY if self.unanswered else 0)
-            return self.released_at + patience
+            timeout = max(self.ttl, TIMEOUT, _LONGEST_DELAY if self.unanswered else 0)
+            return self.released_at + timeout
         if self.state == RESTING:
             return self.rests_until
         return math.inf if self.state == WAITING else self.deadline
 
     # Requests.
 
-    def ask(self) -> Claim:
+    def ask(self) -> Intent:
         self.unanswered += 1
         self.offer = (0, 0)
-        return Claim(self.id, self.name, self.terms, WAITING, self.ttl)
+        return Intent(self.id, self.name, self.terms, WAITING, self.ttl)
 
-    def claim(self, now: float, restore: bool) -> Claim:
+    def intent(self, now: float, restore: bool) -> Intent:
         """What to send now, in a renewal or, if it is leaving, in an unlock."""
         state = self.state
         fence = self.fence if self.fence > self.wanted_fence else self.wanted_fence
         if state in ENDING:
             self.endings_sent += 1
         if state == LEAVING:
-            bury = self.unanswered > 0
-            return Claim(self.id, self.name, self.terms, state, 0, fence, 0, restore, bury)
+            tombstone = self.unanswered > 0
+            return Intent(self.id, self.name, self.terms, state, 0, fence, 0, restore, tombstone)
         self.unanswered += restore
         lease = min(self.ttl, self.ends_at - now)
         if state in (PARKING, RESTING):
             state, lease = RESTING, self.rests_until - now
         age = now - self.granted_at if fence else 0
-        return Claim(
+        return Intent(
             self.id, self.name, self.terms, state, lease, fence, age, restore, False, self.proof
         )
 
     # Events: replies.
 
-    def answered(self, claim: Claim, asked: bool, took_effect: bool) -> None:
-        """The request that carried this claim will not arrive a second time."""
-        if asked or (claim.restore and claim.state != LEAVING):
+    def answered(self, intent: Intent, asked: bool, took_effect: bool) -> None:
+        """The request that carried this intent will not arrive a second time."""
+        if asked or (intent.restore and intent.state != LEAVING):
             self.arrived(took_effect)
-        if not took_effect and claim.state in (RESTING, LEAVING):
+        if not took_effect and intent.state in (RESTING, LEAVING):
             self.endings_sent -= 1
 
     def arrived(self, took_effect: bool) -> None:
@@ -187,9 +187,9 @@ class Ticket:
         self.unanswered -= 1
         self.stored |= took_effect
 
-    def stands_in_line(self, view: View | None, stamp: int, sent_at: float) -> None:
-        if self.state == WAITING and stamp > self.stamp:
-            self.queued, self.view, self.stamp, self.asked_at = True, view, stamp, sent_at
+    def stands_in_line(self, view: View | None, sequence: int, sent_at: float) -> None:
+        if self.state == WAITING and sequence > self.sequence:
+            self.queued, self.view, self.sequence, self.asked_at = True, view, sequence, sent_at
 
     def turned_away(self, now: float) -> None:
         """The store has no ticket of ours, unless a request is still on its way."""
@@ -212,31 +212,31 @@ class Ticket:
         return True
 
     def renewed(
-        self, now: float, claim: Claim, verdict: Verdict, view: View | None, sent_at: float
+        self, now: float, intent: Intent, verdict: Verdict, view: View | None, sent_at: float
     ) -> None:
-        """The verdict on a claim that may be out of date by now."""
+        """The verdict on a intent that may be out of date by now."""
         state = RESTING if self.state == PARKING else self.state
-        if claim.state != state or claim.fence != max(self.fence, self.wanted_fence):
+        if intent.state != state or intent.fence != max(self.fence, self.wanted_fence):
             return
         if state == WAITING:
             self.should_ask()
         elif verdict != "stands" and self.state == PARKING:
-            self._ended(claim, verdict)
+            self._ended(intent, verdict)
         elif verdict != "stands" or (self.state == HOLDING and now >= self.deadline):
             self.lose()
         elif view and sent_at >= self.asked_at:
-            self.fence, self.view, self.asked_at = claim.fence, view, sent_at
+            self.fence, self.view, self.asked_at = intent.fence, view, sent_at
             if self.state == HOLDING:
-                self.kept_until = self.deadline = _end_of(claim.lease, sent_at)
+                self.kept_until = self.deadline = _end_of(intent.lease, sent_at)
             elif self.state == PARKING:
                 self.state = TRANSITIONS[self.state]["confirmed"]
             self.ring()
 
-    def unlocked(self, claim: Claim, verdict: Verdict) -> None:
+    def unlocked(self, intent: Intent, verdict: Verdict) -> None:
         if self.state == LEAVING:
-            self._ended(claim, verdict)
+            self._ended(intent, verdict)
 
-    def _ended(self, claim: Claim, verdict: Verdict) -> None:
+    def _ended(self, intent: Intent, verdict: Verdict) -> None:
         if verdict == "freed" or not self.fence:
             return self.finish()
         # Not being there is our own doing only if an earlier try can have removed it: in the
@@ -244,30 +244,30 @@ class Ticket:
         by_earlier_try = (
             verdict == "gone"
             and self.endings_sent > 1
-            and not claim.restore
+            and not intent.restore
             and self.released_at < self.kept_until
             # A server that won't say who it is can come back from a snapshot in the same epoch.
             and (self.sure_at_release or bool(self.contact.epoch.server))
         )
         if not by_earlier_try:
             self.lose()
-            if claim.state == RESTING:
+            if intent.state == RESTING:
                 return  # it is leaving now
         self.finish()
 
     # Events: messages, failures and the clock.
 
-    def offered(self, fence: int, stamp: int) -> None:
+    def offered(self, fence: int, sequence: int) -> None:
         if self.state == WAITING:
-            self.offer = (fence, stamp)
+            self.offer = (fence, sequence)
             self.ring()
 
     def accept_offer(self, now: float) -> bool:
         """Start on the message alone. The store keeps the lock only until it hears from us."""
-        fence, stamp = self.offer
+        fence, sequence = self.offer
         promised = _end_of(min(self.ttl, OFFER_LEASE), self.asked_at)
         # An offer from before the last reply may belong to a queue that is gone.
-        if not (fence and stamp >= self.stamp and self.view and now < promised):
+        if not (fence and sequence >= self.sequence and self.view and now < promised):
             return False
         if accepted := self.granted(now, fence, self.view, self.asked_at):
             self.kept_until = promised

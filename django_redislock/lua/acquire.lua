@@ -2,7 +2,7 @@
 -- Several locks are taken only if all of them are free, and then share one fence.
 --   KEYS[2..]  each lock's key
 --   ARGV[3]    'queue' or 'try', or "<ticket> <proof>" to take over a lock that is in transit
---   ARGV[4..]  each lock's ticket (see parse_claim)
+--   ARGV[4..]  each lock's ticket (see parse_intent)
 -- Returns the fence if granted, the news of another epoch (see enter_epoch), or one of:
 --   'queued'
 --   'recovering'       queued during a roll call, even if the caller only tries
@@ -17,7 +17,7 @@
 -- records are written whole. The next most usual is a try at a lock that has one holder.
 -- They come first because defining the shared functions takes longer than all of this.
 local function short_cut()
-  local id, mode, ttl, stamp, about =
+  local id, mode, ttl, sequence, about =
     string.match(ARGV[4], '^(%S+) %S+ (%S+) (%S+) (%S+) 0 0 0 (.*)')
   local known = redis.call('HMGET', KEYS[1], 'lock ' .. KEYS[2], 'left ' .. id,
     'roll', 'epoch', 'fence', 'sweep_at')
@@ -53,7 +53,7 @@ local function short_cut()
   local fence = math.max((known[5] or 0) + 1, now_us)
   local ends, fence_text = string.format('%d', now + ttl), string.format('%d', fence)
   local record = 'holding ' .. mode .. ' ' .. ends .. ' ' .. ttl .. ' ' .. now .. ' ' .. now
-    .. ' ' .. fence_text .. ' ' .. stamp .. ' - - ' .. about
+    .. ' ' .. fence_text .. ' ' .. sequence .. ' - - ' .. about
   for i = 2, #KEYS do
     id = ids[i]
     local value = mode == 'exclusive' and id or 'django_redislock:group:' .. mode
@@ -110,25 +110,25 @@ local function other_limit(lock, mode)
   end
 end
 
-local function join_queue(lock, claim)
-  if lock.value == claim.id then
+local function join_queue(lock, intent)
+  if lock.value == intent.id then
     -- The key of a grant that this caller never saw, and the registry has forgotten.
     redis.call('DEL', lock.key)
     lock.value = false
   end
-  add_ticket(lock, claim)
-  return claim
+  add_ticket(lock, intent)
+  return intent
 end
 
-local function acquire(lock, claim, ticket)
+local function acquire(lock, intent, ticket)
   if not ticket then
-    local limit = tonumber(claim.mode) and other_limit(lock, claim.mode)
+    local limit = tonumber(intent.mode) and other_limit(lock, intent.mode)
     if limit then
       return 'limit ' .. limit
     end
-    ticket = join_queue(lock, claim)
+    ticket = join_queue(lock, intent)
   end
-  keep_waiting(lock, ticket, claim.stamp)
+  keep_waiting(lock, ticket, intent.sequence)
   admit_waiters(lock, ticket)
 
   if ticket.state ~= 'waiting' then
@@ -145,7 +145,7 @@ local function acquire(lock, claim, ticket)
   return holder and string.format('busy %d %s ', now, holder.id) .. holder:encode() or 'busy'
 end
 
-local function adopt(lock, claim)
+local function adopt(lock, intent)
   local id, proof = string.match(ARGV[3], '^(%S+) (%S+)')
   local sender = own_ticket(lock, id)
   if roll_call then
@@ -158,19 +158,19 @@ local function adopt(lock, claim)
   remove_with_key(lock, sender)
   leave_note('left', id, sender.expires)
   publish(process_of(sender), 'adopted ' .. id)
-  claim.state, claim.fence = 'holding', next_fence()
-  add_ticket(lock, claim)
-  hold_until(lock, claim, now + claim.ttl)
-  return tonumber(claim.fence)
+  intent.state, intent.fence = 'holding', next_fence()
+  add_ticket(lock, intent)
+  hold_until(lock, intent, now + intent.ttl)
+  return tonumber(intent.fence)
 end
 
-local function acquire_one(key, claim)
-  if has_note('left', claim.id) then
+local function acquire_one(key, intent)
+  if has_note('left', intent.id) then
     return 'gone'
   end
   local lock = lock_at(key)
-  local ticket = own_ticket(lock, claim.id)
-  if ticket and tonumber(ticket.stamp) > tonumber(claim.stamp) then
+  local ticket = own_ticket(lock, intent.id)
+  if ticket and tonumber(ticket.sequence) > tonumber(intent.sequence) then
     return 'queued'  -- the network delayed this request, and a later one has been answered
   elseif ticket and ticket.state ~= 'waiting' then
     if not roll_call and (adopting or not is_unclaimed(ticket)) then
@@ -183,35 +183,35 @@ local function acquire_one(key, claim)
     remove_with_key(lock, ticket)  -- granted in another epoch, so someone may have come between
     ticket = nil
   end
-  return adopting and adopt(lock, claim) or acquire(lock, claim, ticket)
+  return adopting and adopt(lock, intent) or acquire(lock, intent, ticket)
 end
 
 local function acquire_all()
-  local claims = {}
+  local intents = {}
   for i = 2, #KEYS do
     local lock = lock_at(KEYS[i])
-    claims[i - 1] = parse_claim(ARGV[i + 2])
-    if roll_call or lock.value or lock.first ~= NONE or has_note('left', claims[i - 1].id) then
+    intents[i - 1] = parse_intent(ARGV[i + 2])
+    if roll_call or lock.value or lock.first ~= NONE or has_note('left', intents[i - 1].id) then
       return 'apart'
     end
   end
   next_fence()
-  for i, claim in ipairs(claims) do
-    claim.state, claim.fence = 'holding', changed.fence
-    add_ticket(locks[i], claim)
-    hold_until(locks[i], claim, now + claim.ttl)
+  for i, intent in ipairs(intents) do
+    intent.state, intent.fence = 'holding', changed.fence
+    add_ticket(locks[i], intent)
+    hold_until(locks[i], intent, now + intent.ttl)
   end
   return tonumber(changed.fence)
 end
 
-local claim = parse_claim(ARGV[4])
-prefetch({'sweep_at', 'lock ' .. KEYS[2], 'ticket ' .. claim.id, 'left ' .. claim.id,
+local intent = parse_intent(ARGV[4])
+prefetch({'sweep_at', 'lock ' .. KEYS[2], 'ticket ' .. intent.id, 'left ' .. intent.id,
   unpack(EPOCH_FIELDS)})
 local news = enter_epoch(0)
 if news then
   return news
 end
-local result = #KEYS > 2 and acquire_all() or acquire_one(KEYS[2], claim)
+local result = #KEYS > 2 and acquire_all() or acquire_one(KEYS[2], intent)
 sweep()
 commit()
 return result

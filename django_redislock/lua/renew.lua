@@ -2,7 +2,7 @@
 -- Redis has forgotten, and let those rest that ask to. With none, it only checks the epoch.
 --   KEYS[2..]  each ticket's lock key
 --   ARGV[3]    "<seen fence> <answer>": see enter_epoch, and 1 to answer the roll call
---   ARGV[4..]  the tickets (see parse_claim)
+--   ARGV[4..]  the tickets (see parse_intent)
 -- Returns the news of another epoch (see enter_epoch), or a character for each ticket:
 --   '1' it stands as its process believes    '0' it doesn't
 --   'r' it was revoked                       'f' it has gone of its own accord
@@ -41,15 +41,15 @@ end
 
 -- What a snapshot or a replica has brought back gives way to a holder that is here. If that
 -- ticket is alive after all, its own process puts it back in turn.
-local function make_room(lock, claim)
+local function make_room(lock, intent)
   local other = find_ticket(lock.waiters > 0 and find_ticket(lock.next_up).before or lock.last)
-  while other and not has_room(lock, claim) do
-    local outranked = tonumber(other.fence) < tonumber(claim.fence)
-    local same_permit = other.mode == claim.mode and tonumber(claim.mode)
+  while other and not has_room(lock, intent) do
+    local outranked = tonumber(other.fence) < tonumber(intent.fence)
+    local same_permit = other.mode == intent.mode and tonumber(intent.mode)
     if is_unclaimed(other) and (outranked or same_permit)
         or outranked and other.state == 'resting' and not same_permit then
       if steps_left == 0 then
-        claim.deferred = true
+        intent.deferred = true
         break
       end
       remove_with_key(lock, other)
@@ -59,47 +59,47 @@ local function make_room(lock, claim)
     end
     other = find_ticket(other.before)
   end
-  return has_room(lock, claim)
+  return has_room(lock, intent)
 end
 
-local function renew_holder(lock, claim, ticket)
-  if ticket and ticket.state == 'waiting' and claim.restore then  -- as it was before its grant
+local function renew_holder(lock, intent, ticket)
+  if ticket and ticket.state == 'waiting' and intent.restore then  -- as it was before its grant
     remove_ticket(lock, ticket)
     ticket = nil
   end
   if not ticket then
     -- Nothing is granted during a roll call, nor while the key has the holder's own id.
-    if not (claim.restore and roll_call or lock.value == claim.id)
-        or has_note('revoked', claim.id) or has_note('left', claim.id)
-        or not make_room(lock, claim) then
+    if not (intent.restore and roll_call or lock.value == intent.id)
+        or has_note('revoked', intent.id) or has_note('left', intent.id)
+        or not make_room(lock, intent) then
       return false
     end
-    ticket = claim
+    ticket = intent
     add_ticket(lock, ticket)
-  elseif tonumber(ticket.fence) > tonumber(claim.fence) then
+  elseif tonumber(ticket.fence) > tonumber(intent.fence) then
     return false  -- a later grant to the same id, by a request that was delayed
-  elseif ticket.state == 'holding' and claim.state == 'resting' then
-    ticket.state, ticket.expires, ticket.about = 'resting', now, claim.about
-  elseif ticket.state ~= claim.state then
+  elseif ticket.state == 'holding' and intent.state == 'resting' then
+    ticket.state, ticket.expires, ticket.about = 'resting', now, intent.about
+  elseif ticket.state ~= intent.state then
     return false
   end
   -- Names that are taken together share the highest of their fences.
-  if tonumber(claim.fence) > tonumber(ticket.fence) then
-    ticket.fence, ticket.since = claim.fence, claim.since
+  if tonumber(intent.fence) > tonumber(ticket.fence) then
+    ticket.fence, ticket.since = intent.fence, intent.since
   end
-  if tonumber(claim.fence) > last_fence() then
-    changed.fence = claim.fence
+  if tonumber(intent.fence) > last_fence() then
+    changed.fence = intent.fence
   end
-  hold_until(lock, ticket, math.max(ticket.expires, now + claim.ttl))
+  hold_until(lock, ticket, math.max(ticket.expires, now + intent.ttl))
   return true
 end
 
 local seen_fence, answer = string.match(ARGV[3], '^(%S+) (%S+)')
-local claims, fields = {}, {unpack(EPOCH_FIELDS)}
+local intents, fields = {}, {unpack(EPOCH_FIELDS)}
 for i = 2, #KEYS do
-  claims[i] = parse_claim(ARGV[i + 2])
+  intents[i] = parse_intent(ARGV[i + 2])
   fields[#fields + 1] = 'lock ' .. KEYS[i]
-  fields[#fields + 1] = 'ticket ' .. claims[i].id
+  fields[#fields + 1] = 'ticket ' .. intents[i].id
 end
 work_even_if_memory_is_full()
 prefetch(fields)
@@ -110,12 +110,12 @@ end
 
 local stands = {}
 for i = 2, #KEYS do
-  local lock, claim = lock_at(KEYS[i]), claims[i]
-  local ticket = own_ticket(lock, claim.id)
-  if claim.state ~= 'waiting' then
-    stands[i] = renew_holder(lock, claim, ticket)
+  local lock, intent = lock_at(KEYS[i]), intents[i]
+  local ticket = own_ticket(lock, intent.id)
+  if intent.state ~= 'waiting' then
+    stands[i] = renew_holder(lock, intent, ticket)
   elseif ticket and ticket.state == 'waiting' then
-    keep_waiting(lock, ticket, claim.stamp)
+    keep_waiting(lock, ticket, intent.sequence)
     stands[i] = true
   end
 end
@@ -128,11 +128,11 @@ end
 
 local verdicts = {}
 for i = 2, #KEYS do
-  local id = claims[i].id
+  local id = intents[i].id
   local ticket = find_ticket(id)
-  verdicts[i - 1] = stands[i] and ticket and ticket.state == claims[i].state and '1'
+  verdicts[i - 1] = stands[i] and ticket and ticket.state == intents[i].state and '1'
     or has_note('revoked', id) and 'r' or has_note('left', id) and 'f'
-    or claims[i].deferred and 'a' or '0'
+    or intents[i].deferred and 'a' or '0'
 end
 changed.touched = string.format('%d', now)  -- always a write, for replicas to acknowledge
 commit()

@@ -1,8 +1,8 @@
 -- Give up locks, or places in their queues: compare each key's value with the caller's
 -- and delete it in one step, then offer the lock to whoever is next.
 --   KEYS[2..]  each lock's key
---   ARGV[3..]  each ticket's id. If it has a past, "<id> <fence> <restore> <bury>": `restore`
---              as in parse_claim, and `bury` is 1 if a request for it may still be on its way.
+--   ARGV[3..]  each ticket's id. If it has a past, "<id> <fence> <restore> <tombstone>": `restore`
+--              as in parse_intent, and `tombstone` is 1 if a request for it may still be on its way.
 -- Returns 1 if all were freed, 2 if a waiter was offered one too, the news of another epoch
 -- (see enter_epoch), or a character for each: 'f' freed, 'r' revoked before, '0' not held.
 
@@ -31,7 +31,7 @@ end
 --[[ shared files ]]
 
 local function unlock(key, text)
-  local id, fence, restore, bury = string.match(text .. ' inf 0 0', '^(%S+) (%S+) (%S+) (%S+)')
+  local id, fence, restore, tombstone = string.match(text .. ' inf 0 0', '^(%S+) (%S+) (%S+) (%S+)')
   local lock = lock_at(key)
   local ticket = own_ticket(lock, id)
   -- Nothing is granted during a roll call, so a holder that was forgotten is still alone.
@@ -49,7 +49,7 @@ local function unlock(key, text)
     redis.call('DEL', key)
     lock.value, held = false, true
   end
-  if bury == '1' then
+  if tombstone == '1' then
     leave_note('left', id, now)
   end
   drop_expired(lock)

@@ -71,7 +71,7 @@ class Daemon:
                 raise
 
 
-class Bell:
+class ThreadAlarm:
     """Wakes one sleeping thread. A ring never blocks, and is kept if nobody sleeps yet.
 
     Before Python 3.13, `SimpleQueue.get` can sleep for ever when its timeout is nearly

@@ -6,7 +6,7 @@ from django_celery_beat.models import PeriodicTask
 
 from django_redislock.beat.records import to_microseconds
 
-from ..support.first_release import first_release
+from ..support.releases import release
 from ..support.waiting import wait_until
 from .programs import gaps
 from .rows import add, add_one_off, add_one_off_now, admin_action, every
@@ -27,7 +27,7 @@ def await_tick_from(site, beat):
 
 
 def test_a_rolling_deploy_repeats_no_tick(site, kind, server):
-    [old] = site.start_beats(["old"], ENTRIES, code=first_release(), GRACE=0.2)
+    [old] = site.start_beats(["old"], ENTRIES, code=release("0.1"), GRACE=0.2)
     await_tick_from(site, old)
     assert b'"saved"' not in b"".join(server.client.hvals("redislock-beat:lock:"))
     [new] = site.start_beats(["new"], ENTRIES, GRACE=0.2)
@@ -59,7 +59,7 @@ def test_the_first_release_leaves_a_one_off_task_that_is_being_published(site):
     add_one_off_now("once")
     new = site.start_beat("new", {}, GRACE=0)
     site.await_events("publishing")
-    site.start_beat("old", {"job": PERIOD}, code=first_release(), GRACE=0)
+    site.start_beat("old", {"job": PERIOD}, code=release("0.1"), GRACE=0)
     site.await_events("sent job")
     assert site.events("sent once") == []
     site.let_go("publish")

@@ -5,14 +5,14 @@ import threading
 from django_redislock.backends import get_backend
 from django_redislock.core.ports import BLOCKING, run_blocking
 from django_redislock.core.process import keeper_of
-from django_redislock.utils.threads import Bell
+from django_redislock.utils.threads import ThreadAlarm
 
 
 def test_a_ring_is_kept_for_the_next_wait_only():
-    bell = Bell()
-    bell.ring()
-    bell.ring()
-    assert [bell.wait(0), bell.wait(-1)] == [True, False]
+    alarm = ThreadAlarm()
+    alarm.ring()
+    alarm.ring()
+    assert [alarm.wait(0), alarm.wait(-1)] == [True, False]
 
 
 def wait_for_next_to_no_time(parent):

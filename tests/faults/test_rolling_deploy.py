@@ -10,7 +10,7 @@ from django_redislock import distributed_lock
 
 from ..support.children import OtherRelease
 from ..support.contention import Contention, assert_one_at_a_time
-from ..support.first_release import first_release
+from ..support.releases import release
 from ..support.jobs import hold, list_when_told, listing, start_holder, start_newcomer
 from ..support.locks import is_free, is_granting, leftovers, waiters
 from ..support.waiting import wait_until
@@ -21,7 +21,7 @@ FLUSHES = 30
 @pytest.fixture
 def spawn_old(cleanup):
     def spawn_old(function, *args):
-        child = OtherRelease(first_release(), function, *args)
+        child = OtherRelease(release("0.1"), function, *args)
         cleanup.callback(child.kill)
         return child
 

@@ -15,8 +15,8 @@ from django_redislock.api.lease import tenure_of
 from django_redislock.backends import get_backend
 from django_redislock.backends.messages import Message
 from django_redislock.backends.redis import link
-from django_redislock.backends.redis.servers.subscription import Subscription
-from django_redislock.core import book
+from django_redislock.backends.redis.servers.subscriber import Subscriber
+from django_redislock.core import table
 from django_redislock.core.ticket import Ticket
 
 from ..support.locks import is_free, waiters
@@ -44,17 +44,17 @@ def test_a_look_in_the_middle_of_bad_news_does_not_keep_a_holder_sure(server, ki
     with distributed_lock("a") as lease:
         holds = tenure_of(lease).holds
         keeper, contact = holds[0].keeper, holds[0].ticket.contact
-        feed = wait_until(lambda: contact.view.feed)
+        subscription = wait_until(lambda: contact.view.subscription)
         with keeper.mutex:
-            feed.open = kind != "gap"
-            with at_each_line_of(book, lambda: holds.sure):
-                keeper.hear(Message(kind, feed, contact.place))
+            subscription.open = kind != "gap"
+            with at_each_line_of(table, lambda: holds.sure):
+                keeper.hear(Message(kind, subscription, contact.shard))
             assert not holds.sure
 
 
 def test_a_release_sees_a_loss_that_another_thread_is_still_filing(server, monkeypatch):
     lease = distributed_lock("a").acquire()
-    monkeypatch.setattr(book.Book, "file", lambda book, ticket: None)
+    monkeypatch.setattr(table.TicketTable, "file", lambda table, ticket: None)
     monkeypatch.setattr(Ticket, "unlocked", lambda ticket, *_: (ticket.lose(), ticket.finish()))
     with pytest.raises(LockLost):
         lease.release()
@@ -91,7 +91,7 @@ def test_a_generator_collected_in_the_middle_of_a_request_is_released(
     [ours] = get_backend().topology.by_server()
     take = ours.take
     monkeypatch.setattr(
-        ours, "take", lambda patience, urgent: (urgent or gc.collect(), take(patience, urgent))[1]
+        ours, "take", lambda timeout, urgent: (urgent or gc.collect(), take(timeout, urgent))[1]
     )
     caller = threading.Thread(target=is_free, args=["b"], daemon=True)
     caller.start()
@@ -107,10 +107,10 @@ def test_a_finalizer_can_release_in_the_middle_of_a_request(server, monkeypatch)
     [ours] = get_backend().topology.by_server()
     take = ours.take
 
-    def interrupted(patience, urgent):
+    def interrupted(timeout, urgent):
         if leases and not urgent:
             leases.pop().release()
-        return take(patience, urgent)
+        return take(timeout, urgent)
 
     monkeypatch.setattr(ours, "take", interrupted)
     caller = threading.Thread(target=is_free, args=["b"], daemon=True)
@@ -172,7 +172,7 @@ def test_a_subscription_that_always_breaks_at_once_is_retried_with_pauses(server
         attempts.append(time.monotonic())
         raise LockUnavailable("closed")
 
-    monkeypatch.setattr(Subscription, "read", read)
+    monkeypatch.setattr(Subscriber, "read", read)
     with contextlib.suppress(LockUnavailable):
         is_free()
     wait_until(lambda: len(attempts) >= 7)
@@ -188,9 +188,9 @@ def test_the_keeper_sends_no_second_unlock_for_a_renewal_that_was_overtaken(serv
     monkeypatch.setattr(keeper, "clock", lambda: now)
     exchange, work = backend.exchange, [(hold.ticket.contact, [hold.ticket])]
 
-    def serve_meanwhile(requests, patience):
+    def serve_meanwhile(requests, timeout):
         kinds.extend(errand.kind for errands in keeper._errands(work) for errand in errands)
-        return exchange(requests, patience)
+        return exchange(requests, timeout)
 
     monkeypatch.setattr(backend, "exchange", serve_meanwhile)
     lease.release()

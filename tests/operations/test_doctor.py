@@ -10,7 +10,7 @@ from django.core.management import CommandError
 from django_redislock import LockUnavailable, get_lock
 from django_redislock.backends.redis import health
 
-from ..hosts import support
+from ..redis.hosts import support
 from ..support.deployments import FAST_SYNC, Cluster, SentinelSet, await_replicas, start_replica
 from ..support.locks import leftovers
 from .support import redislock

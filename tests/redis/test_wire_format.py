@@ -11,7 +11,7 @@ from django_redislock import distributed_lock, get_lock
 from django_redislock.backends.redis import servers_of
 from django_redislock.backends.redis.servers import resp
 from django_redislock.backends.redis.servers.stream import Stream
-from django_redislock.backends.redis.servers.subscription import Subscription
+from django_redislock.backends.redis.servers.subscriber import Subscriber
 
 REPLIES = b":7\r\n$4\r\na\r\nb\r\n$-1\r\n_\r\n+OK\r\n=6\r\ntxt:hi\r\n*2\r\n:-1\r\n*0\r\n"
 
@@ -71,7 +71,7 @@ def test_a_subscription_reads_long_messages_and_bursts_in_order(server, use_redi
     use_redis(server.url, CONNECTION_POOL_KWARGS={"protocol": protocol})
     [primary] = servers_of("default").by_server()
     texts = [b"first", bytes(range(256)) * 2000, *(b"%d" % n for n in range(500))]
-    with contextlib.closing(Subscription(primary.connect(), b"one", b"two")) as subscription:
+    with contextlib.closing(Subscriber(primary.connect(), b"one", b"two")) as subscription:
         assert subscription.read(0) is None
         for text in texts:
             server.client.publish("two", text)

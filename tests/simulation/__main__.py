@@ -11,8 +11,8 @@ import time
 from collections import Counter
 
 from ..support import child_setup  # noqa: F401
-from .mutants import MUTANTS, without
 from .plots import PLOTS
+from .protections import PROTECTIONS, without
 from .world import simulate
 
 
@@ -31,7 +31,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--lua", type=int, choices=(51, 54), default=51)
     parser.add_argument("--plot", choices=PLOTS, help="deal this in every world")
-    parser.add_argument("--without", choices=MUTANTS, help="take this protection out")
+    parser.add_argument("--without", choices=PROTECTIONS, help="take this protection out")
     args = parser.parse_args()
 
     run = functools.partial(run_seed, lua=args.lua, plot=args.plot, protection=args.without)

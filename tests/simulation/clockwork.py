@@ -148,8 +148,8 @@ class Process:
     def spawn(self, job):
         self.start(job(self))
 
-    def exchange(self, backend, requests, patience=2.0):
-        return backend.exchange(requests, patience)
+    def exchange(self, backend, requests, timeout=2.0):
+        return backend.exchange(requests, timeout)
 
     async def call(self, function, *args):
         return function(*args)

@@ -3,12 +3,11 @@
 import collections
 
 from django_redislock.backends.base import BaseBackend
-from django_redislock.backends.messages import TIMEOUT, Down, NoReply, Unreachable
+from django_redislock.backends.messages import TIMEOUT, Down, NoReply, Shard, Unreachable
 from django_redislock.backends.redis.link import Link
 from django_redislock.backends.redis.listener import LONGEST_PAUSE
 from django_redislock.backends.redis.servers.connection import Demoted
-from django_redislock.backends.redis.servers.subscription import PING_AFTER
-from django_redislock.backends.redis.servers.topology import Shard
+from django_redislock.backends.redis.servers.subscriber import PING_AFTER
 from django_redislock.exceptions import LockUnavailable
 from django_redislock.utils.backoff import backoff
 
@@ -48,11 +47,11 @@ class Connection:
     def post(self, commands, promise=None):
         self._carry(False, self._serve, list(commands), [], promise)
 
-    async def call(self, commands, patience):
+    async def call(self, commands, timeout):
         if self.open_here:
             self.waiting = promise = Promise()
             self.post(commands, promise)
-            self.host.process.timeout(promise, patience)
+            self.host.process.timeout(promise, timeout)
             results = await promise.wait()
             if results is ReadOnly:
                 raise Demoted("READONLY")
@@ -135,7 +134,7 @@ class Host(BaseBackend):
 
     def start(self):
         clock = self.process.clock
-        self.link = Link(self.config, ADDRESS, b"lock:0:", self.audience, lambda key: SHARD, clock)
+        self.link = Link(self.config, ADDRESS, b"lock:0:", self.observer, lambda key: SHARD, clock)
         self._listening = False
 
     def latency(self):
@@ -157,15 +156,15 @@ class Host(BaseBackend):
     def listens_behind(self, node):
         """Whether it knows of that server, and yet relies on a subscription to an earlier one."""
         link, others = self.link, [one for one in self.connections if one.node is not node]
-        knows = link.feed and link.identity and link.identity.run_id == node.name
+        knows = link.subscription and link.identity and link.identity.run_id == node.name
         return knows and any(one.channels and one.open_there for one in others)
 
-    def place_of(self, name):
+    def shard_of(self, name):
         return SHARD
 
-    async def _connect(self, patience):
+    async def _connect(self, timeout):
         wait = self.cut_until - self.world.clockwork.now
-        await self.process.sleep(min(max(wait, 0) + self.world.latency, patience))
+        await self.process.sleep(min(max(wait, 0) + self.world.latency, timeout))
         if self.world.clockwork.now < self.cut_until:
             raise Unreachable("no connection")
         if not self.node.running:
@@ -180,14 +179,14 @@ class Host(BaseBackend):
             raise
         return connection
 
-    async def exchange(self, requests, patience=TIMEOUT):
+    async def exchange(self, requests, timeout=TIMEOUT):
         connection = self._idle.pop() if self._idle else None
         try:
             if not connection:
-                connection = await self._connect(patience)
+                connection = await self._connect(timeout)
                 await self._catch_up()
             self.just_sent[requests[0].kind] = connection
-            outcomes = await self.link.exchange(connection, requests, patience)
+            outcomes = await self.link.exchange(connection, requests, timeout)
         except BaseException as error:
             if not self.process.alive:
                 raise
@@ -212,7 +211,7 @@ class Host(BaseBackend):
             self.process.start(self._keep_listening())
         self._hurry.ring()
         attempt, give_up_at = self._attempt, self.process.clock() + TIMEOUT
-        while not (self.link.feed or self.link.refused or attempt.settled):
+        while not (self.link.subscription or self.link.refused or attempt.settled):
             if self.process.clock() > give_up_at:
                 return
             await self.process.sleep(0.001 + (TIMEOUT - give_up_at + self.process.clock()) / 2)
@@ -237,11 +236,11 @@ class Host(BaseBackend):
                 self._attempt = Promise()
                 await self._hurry.wait(backoff(failures, LONGEST_PAUSE, self.chance))
 
-    async def _listen(self, connection, feed):
+    async def _listen(self, connection, subscription):
         clock, ping_at, pong = self.process.clock, self.process.clock() + PING_AFTER, None
-        while feed.open and (connection.open_here or connection.inbox):
+        while subscription.open and (connection.open_here or connection.inbox):
             if connection.inbox:
-                self.link.hear(feed, connection.inbox.popleft())
+                self.link.hear(subscription, connection.inbox.popleft())
                 ping_at, pong = clock() + PING_AFTER, None
                 continue
             if pong and pong.settled:

@@ -47,7 +47,7 @@ def _sends(world, kind, host=None):
 
 
 def _learns_of_an_epoch(world):
-    [contact] = world.hosts[0].audience.book.contacts.values()
+    [contact] = world.hosts[0].observer.table.contacts.values()
     known = contact.epoch.id
     world.clockwork.run(10, until=lambda: contact.epoch.id not in (0, known))
 

@@ -4,28 +4,8 @@ import logging
 
 import pytest
 
-from .mutants import MUTANTS, without
+from .protections import PROTECTIONS, without
 from .world import simulate
-
-# Each plot, and the protections whose absence it soon shows.
-NEEDS = {
-    "flush-in-a-stall": "roll-call patience-with-silence",
-    "flush-that-is-announced-late": "answer-last",
-    "long-restart": "seen-down wary-of-new-server fence-from-clock",
-    "snapshot-from-before-the-grant": "server-identity drop-unwanted make-room holder-was-waiter",
-    "eviction-before-a-failover": "put-back-evicted put-back-carried",
-    "flush-in-a-stall-after-a-failover": "subscription-follows",
-    "stall-in-the-queue": "short-offer",
-    "two-flushes-in-one-stall": "vouching missed-roll-call",
-    "away-while-redis-forgets-twice": "grace-after-change long-silence",
-    "away-just-as-it-hears-of-a-loss": "restore-only-in-roll-call",
-    "work-ends-while-it-is-away": "doubt-after-silence repeated-unlock release-in-doubt",
-    "flush-behind-a-grant": "stale-reply",
-    "late-request": "note-left",
-    "unheard-revocation-and-a-lost-reply": "note-revoked",
-    "callers-on-both-sides-of-a-failover": "replicas offer-needs-replica demoted-during-wait",
-    "snapshot-on-a-server-without-a-name": "pause-without-info",
-}
 
 
 @pytest.fixture(autouse=True)
@@ -49,9 +29,9 @@ def test_a_seed_gives_one_history():
     assert first == again != other
 
 
-@pytest.mark.parametrize("protection", MUTANTS)
+@pytest.mark.parametrize("protection", PROTECTIONS)
 def test_it_fails_without_each_protection(protection):
-    [plot] = [plot for plot, needs in NEEDS.items() if protection in needs.split()]
+    plot = PROTECTIONS[protection][0]
     with without(protection):
         seed = next(seed for seed in range(1, 500) if simulate(seed, plot=plot).violation)
     result = simulate(seed, plot=plot)

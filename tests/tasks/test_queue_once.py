@@ -271,7 +271,7 @@ def test_a_sender_keeps_nothing(queue, define):
     reindex = define()
     for pk in [*range(10)] * 2:
         enqueue_once(reindex, pk)
-    assert (len(queue), keeper_of(get_backend()).book.tickets) == (10, {})
+    assert (len(queue), keeper_of(get_backend()).table.tickets) == (10, {})
 
 
 @pytest.mark.django_db(transaction=True, databases=["default", "other"])

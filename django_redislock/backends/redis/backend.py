@@ -15,7 +15,7 @@ from ...utils.coroutines import run_blocking
 from ...utils.text import printable
 from ..base import BaseBackend
 from ..info import FoundNames, LockInfo
-from ..messages import GRACE, TIMEOUT, Outcome, Place, Reply, Request, Unreachable
+from ..messages import GRACE, TIMEOUT, Outcome, Reply, Request, Shard, Unreachable
 from ..report import ServerReport
 from .health import examine
 from .link import Link
@@ -24,7 +24,7 @@ from .listing import Listing
 from .servers.caches import topology_of_cache
 from .servers.connection import Asked, Asking, Connection
 from .servers.server import Server
-from .servers.topology import Shard, Topology
+from .servers.topology import Topology
 
 _LONGEST_ON_LOOP = 30_000  # bytes of names, which a socket's buffer takes without blocking
 
@@ -49,33 +49,33 @@ class RedisBackend(BaseBackend):
     def make_topology(self) -> Topology:
         return topology_of_cache(self.config)
 
-    def place_of(self, name: str) -> Place:
+    def shard_of(self, name: str) -> Shard:
         return self.topology.shard_for(name)
 
-    def server_of(self, place: Place) -> Hashable:
-        return self.topology.known_server(place)
+    def server_of(self, shard: Shard) -> Hashable:
+        return self.topology.known_server(shard)
 
-    def neighbours(self, place: Place) -> Sequence[Place]:
-        return self.topology.neighbours(place)
+    def neighbours(self, shard: Shard) -> Sequence[Shard]:
+        return self.topology.neighbours(shard)
 
     def exchange(
-        self, requests: Sequence[Request], patience: float = TIMEOUT, importer: Server | None = None
+        self, requests: Sequence[Request], timeout: float = TIMEOUT, importer: Server | None = None
     ) -> list[Outcome]:
         """With the requests' own server, or with a Cluster node that is importing their slot."""
         urgent = requests[0].by_keeper
         try:
-            server = importer or self.topology.server_for(requests[0].place)
+            server = importer or self.topology.server_for(requests[0].shard)
             station = self._stations.get(server) or self._new_station(server)
             link = station.link
             with (turn := server.turn(urgent)):
-                connection = server.take(patience, urgent)
+                connection = server.take(timeout, urgent)
                 try:
                     if connection.identity is None:
                         run_blocking(link.greet(connection))
-                        if not link.feed:
+                        if not link.subscription:
                             station.listener.catch_up()
                     wire = Asking(connection) if importer else connection
-                    outcomes = run_blocking(link.exchange(wire, requests, patience))
+                    outcomes = run_blocking(link.exchange(wire, requests, timeout))
                 except BaseException as error:
                     server.discard(connection, error, urgent)
                     raise
@@ -91,30 +91,30 @@ class RedisBackend(BaseBackend):
                 time.sleep(0.0001)
         for outcome in outcomes:
             if type(outcome) is not Reply and not importer:
-                return self._find_the_way(requests, outcomes, patience)
+                return self._find_the_way(requests, outcomes, timeout)
         return outcomes
 
     def _find_the_way(
-        self, requests: Sequence[Request], outcomes: list[Outcome], patience: float
+        self, requests: Sequence[Request], outcomes: list[Outcome], timeout: float
     ) -> list[Outcome]:
         for index, outcome in enumerate(outcomes):
             if isinstance(outcome, Asked) and (target := self.topology.server_at(outcome.address)):
-                [outcomes[index]] = self.exchange([requests[index]], patience, target)
+                [outcomes[index]] = self.exchange([requests[index]], timeout, target)
         if any(isinstance(outcome, Unreachable) for outcome in outcomes):
             self.topology.refresh(wait=not requests[0].by_keeper)
         return outcomes
 
     def exchange_on_loop(
-        self, requests: Sequence[Request], patience: float
+        self, requests: Sequence[Request], timeout: float
     ) -> Awaitable[list[Outcome]] | None:
         size = 0
         for request in requests:
-            for claim in request.claims:
-                size += len(claim.name)
+            for intent in request.intents:
+                size += len(intent.name)
         if size < _LONGEST_ON_LOOP and (idle := self._idle_connection(requests[0])):
             server, link, connection = idle
             if connection.suits_a_loop:
-                return self._exchange_on_loop(server, link, connection, requests, patience)
+                return self._exchange_on_loop(server, link, connection, requests, timeout)
             server.give_back(connection)
         return None
 
@@ -124,11 +124,11 @@ class RedisBackend(BaseBackend):
         link: Link,
         connection: Connection,
         requests: Sequence[Request],
-        patience: float,
+        timeout: float,
     ) -> list[Outcome]:
         connection.on_loop = True
         try:
-            outcomes = await link.exchange(connection, requests, patience)
+            outcomes = await link.exchange(connection, requests, timeout)
         except BaseException as error:
             server.discard(connection, error)
             if not isinstance(error, LockUnavailable):
@@ -155,7 +155,7 @@ class RedisBackend(BaseBackend):
                 server.give_back(connection)
 
     def _idle_connection(self, request: Request) -> tuple[Server, Link, Connection] | None:
-        server = self.topology.known_server(request.place)
+        server = self.topology.known_server(request.shard)
         if not server or monotonic() < self._off_loop_until:
             return None
         if (station := self._stations.get(server)) and (connection := server.borrow()):
@@ -165,12 +165,12 @@ class RedisBackend(BaseBackend):
         return None
 
     def _new_station(self, server: Server) -> _Station:
-        assert self.audience
+        assert self.observer
         link = Link(
             self.config,
             server.address,
             server.channels(self.config.key_prefix),
-            self.audience,
+            self.observer,
             functools.partial(self.topology.shard_at, server),
             monotonic,
             self.grace,

@@ -12,7 +12,7 @@ from ..messages import GRACE, Unreachable
 from ..report import Finding, Level
 from .servers.identity import online_replicas, parse_info
 from .servers.server import Server
-from .servers.subscription import Subscription
+from .servers.subscriber import Subscriber
 
 _OLDEST = (6, 2)  # for SET with PXAT
 
@@ -105,7 +105,7 @@ def _pub_sub(server: Server, channels: bytes) -> Verdict:
     connection = server.connect()
     cost = f"Waiters poll, so they are served later, {_SLOW_RECOVERY}"
     try:
-        Subscription(connection, channel)
+        Subscriber(connection, channel)
         server.command("PUBLISH", channel, "")
         cost = f"Listeners can't be counted, so {_SLOW_RECOVERY}"
         if server.command("PUBSUB", "NUMSUB", channel)[1] == 1:

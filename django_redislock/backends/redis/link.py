@@ -14,13 +14,13 @@ from ..messages import (
     GRACE,
     PAUSED,
     TIMEOUT,
-    Audience,
-    Feed,
     Message,
+    Observer,
     Outcome,
-    Place,
     Reply,
     Request,
+    Shard,
+    Subscription,
     Unreachable,
 )
 from . import protocol
@@ -36,21 +36,21 @@ class Link:
         config: Config,
         address: str,
         channels: bytes,
-        audience: Audience,
-        place_of: Callable[[bytes], Place],
+        observer: Observer,
+        shard_of: Callable[[bytes], Shard | None],
         clock: Callable[[], float],
         grace: float = GRACE,
     ) -> None:
-        self.channel_names = (channels + b"all", channels + audience.process.encode())
-        self.feed: Feed | None = None
+        self.channel_names = (channels + b"all", channels + observer.process.encode())
+        self.subscription: Subscription | None = None
         self.refused = False  # the server allows us no subscription
         self.identity: Identity | None = None
         self.handed_over = False  # the last exchange woke a waiter
         self._config = config
         self._address = address
         self._channels = channels
-        self._audience = audience
-        self._place_of = place_of
+        self._observer = observer
+        self._shard_of = shard_of
         self._clock = clock
         self._grace = grace
         self._replicas = Replicas(config.replicas, clock)
@@ -65,7 +65,7 @@ class Link:
     async def greet(self, wire: Wire) -> None:
         """Find out which server a new connection has reached."""
         identity, known = await identify(wire, self._clock), self.identity
-        if known and not identity.run_id and self.feed:
+        if known and not identity.run_id and self.subscription:
             # A server that won't say who it is can still show that it has our subscription.
             [counts] = await wire.call([(b"PUBSUB", b"NUMSUB", self.channel_names[1])], TIMEOUT)
             if isinstance(counts, list) and counts[1]:
@@ -96,29 +96,29 @@ class Link:
 
     # The subscription.
 
-    def subscribed(self, identity: Identity | None) -> Feed:
-        """The feed is closed already if the server has changed meanwhile."""
-        feed, self.refused = Feed(), False
-        feed.open = self._is_current(identity)
-        if feed.open:
+    def subscribed(self, identity: Identity | None) -> Subscription:
+        """The subscription is closed already if the server has changed meanwhile."""
+        subscription, self.refused = Subscription(), False
+        subscription.open = self._is_current(identity)
+        if subscription.open:
             if self._was_cut_off:  # so may others have been, who are not back yet
                 self._wary_until = max(self._wary_until, self._clock() + self._grace)
-            self.feed = feed
-            self._audience.hear(Message("gap", feed))
-        return feed
+            self.subscription = subscription
+            self._observer.hear(Message("gap", subscription))
+        return subscription
 
     def unsubscribed(self) -> None:
-        if feed := self.feed:
-            feed.open, self.feed, self._was_cut_off = False, None, True
-            self._audience.hear(Message("gap", feed))
+        if subscription := self.subscription:
+            subscription.open, self.subscription, self._was_cut_off = False, None, True
+            self._observer.hear(Message("gap", subscription))
 
-    def hear(self, feed: Feed, text: bytes) -> None:
-        if message := protocol.message(text, feed, self._place_of):
+    def hear(self, subscription: Subscription, text: bytes) -> None:
+        if message := protocol.message(text, subscription, self._shard_of):
             if message.kind == "offer" and (
                 self._replicas.needed or self._is_paused(self.identity)
             ):
                 message = message._replace(kind="ask")  # such as that no replica has it yet
-            self._audience.hear(message)
+            self._observer.hear(message)
 
     # Requests.
 
@@ -127,31 +127,34 @@ class Link:
         if met is not identity or until != self._wary_until:
             until = self._wary_until
             wary = max(until - self._clock(), 0)
-            process, ttl = self._audience.process, self._config.ttl
+            process, ttl = self._observer.process, self._config.ttl
             context = protocol.context(wary, identity, ttl, process, self._channels)
             self._context = None if wary else identity, until, context
-        listening = self.feed is not None
+        listening = self.subscription is not None
         return [protocol.command(one, identity.name, context, listening) for one in requests]
 
     async def exchange(
-        self, wire: Wire, requests: Sequence[Request], patience: float
+        self, wire: Wire, requests: Sequence[Request], timeout: float
     ) -> list[Outcome]:
         """On a wire that was greeted."""
-        identity, feed = self.identity, self.feed
+        identity, subscription = self.identity, self.subscription
         if not (identity and wire.identity and wire.identity.run_id == identity.run_id):
             raise Unreachable(f"Another Redis server has taken the place of {self._address}.")
         if not identity.run_id and self._is_paused(identity):
             others = [request for request in requests if not _may_be_granted(request)]
             if len(others) < len(requests):
-                rest = iter(await self.exchange(wire, others, patience) if others else ())
-                return [Reply(feed, PAUSED) if _may_be_granted(r) else next(rest) for r in requests]
+                rest = iter(await self.exchange(wire, others, timeout) if others else ())
+                return [
+                    Reply(subscription, PAUSED) if _may_be_granted(r) else next(rest)
+                    for r in requests
+                ]
         commands = self.commands(requests, identity)
         replicas, unacknowledged = self._replicas, None
         try:
             if replicas.matter() and any(one.kind != "unlock" or one.proves for one in requests):
-                results, unacknowledged = await replicas.call(wire, commands, patience)
+                results, unacknowledged = await replicas.call(wire, commands, timeout)
             else:
-                results = await wire.call(commands, patience)
+                results = await wire.call(commands, timeout)
         except Demoted:
             self.forget()
             raise
@@ -160,9 +163,11 @@ class Link:
             result = results[len(outcomes)]
             if type(result) is int and not unacknowledged:
                 self.handed_over = result == protocol.HANDED_OVER
-                outcomes.append(protocol.success(request, result, feed))
+                outcomes.append(protocol.success(request, result, subscription))
             else:
-                outcomes.append(self._outcome(request, result, identity, feed, unacknowledged))
+                outcomes.append(
+                    self._outcome(request, result, identity, subscription, unacknowledged)
+                )
         return outcomes
 
     def _outcome(
@@ -170,7 +175,7 @@ class Link:
         request: Request,
         result: int | bytes | LockUnavailable,
         identity: Identity,
-        feed: Feed | None,
+        subscription: Subscription | None,
         unacknowledged: LockUnavailable | None,
     ) -> Outcome:
         if isinstance(result, LockUnavailable):
@@ -178,12 +183,12 @@ class Link:
         if isinstance(result, bytes) and result.startswith(b"epoch "):
             epoch = protocol.epoch(result, self._clock(), identity, self._address)
             epoch.announced &= not self.refused
-            return Reply(feed, epoch=epoch)
+            return Reply(subscription, epoch=epoch)
         if unacknowledged and _makes_sure(request, result):
             return unacknowledged
         if isinstance(result, int):
-            return protocol.success(request, result, feed)
-        return protocol.reply(request, result, feed)
+            return protocol.success(request, result, subscription)
+        return protocol.reply(request, result, subscription)
 
 
 def _may_be_granted(request: Request) -> bool:
@@ -192,7 +197,7 @@ def _may_be_granted(request: Request) -> bool:
 
 
 def _makes_sure(request: Request, result: int | bytes) -> bool:
-    """Whether a holder would rely on it. Waiters keep their places while replicas are away."""
+    """Whether a holder would rely on it. Waiters keep their shards while replicas are away."""
     return (
         isinstance(result, int)
         if request.kind == "ask"

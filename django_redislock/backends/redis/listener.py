@@ -11,11 +11,11 @@ from ...exceptions import LockUnavailable
 from ...utils.backoff import backoff
 from ...utils.clock import monotonic
 from ...utils.coroutines import run_blocking
-from ...utils.threads import Bell, Daemon
+from ...utils.threads import Daemon, ThreadAlarm
 from ..messages import TIMEOUT
 from .link import Link
 from .servers.server import Server
-from .servers.subscription import Refused, Subscription
+from .servers.subscriber import Refused, Subscriber
 
 logger = logging.getLogger("django_redislock")
 
@@ -29,8 +29,8 @@ class Listener:
         self._server = server
         self._link = link
         self._on_failure = on_failure
-        self._subscription: Subscription | None = None
-        self._bell = Bell()
+        self._subscriber: Subscriber | None = None
+        self._alarm = ThreadAlarm()
         self._settled = threading.Event()  # no attempt is under way
         self.thread = Daemon("listener", self._run)
 
@@ -39,14 +39,14 @@ class Listener:
         self.thread.start()
         if not (self._link.refused or self._server.closed):
             self._settled.clear()
-            self._bell.ring()
-            if not self._link.feed:
+            self._alarm.ring()
+            if not self._link.subscription:
                 self._settled.wait(TIMEOUT)
 
     def hang_up(self) -> None:
         self._link.unsubscribed()
-        if subscription := self._subscription:
-            subscription.close()
+        if subscriber := self._subscriber:
+            subscriber.close()
 
     def _run(self) -> None:
         failures, chance = 0, random.Random()
@@ -63,27 +63,27 @@ class Listener:
                 if not self._server.closed:
                     logger.exception("The subscription failed.")
             # One that breaks as soon as it is made must not be made again in a busy loop.
-            lasted = self._subscription and monotonic() > began + _LOOK_EVERY
+            lasted = self._subscriber and monotonic() > began + _LOOK_EVERY
             failures = 0 if lasted else failures + 1
             self.hang_up()
-            self._subscription = None
+            self._subscriber = None
             if failures:
                 self._settled.set()
                 self._on_failure()
                 pause = backoff(failures, LONGEST_PAUSE, chance)
-                self._bell.wait(_PAUSE_WHEN_REFUSED if self._link.refused else pause)
+                self._alarm.wait(_PAUSE_WHEN_REFUSED if self._link.refused else pause)
         self._settled.set()
 
     def _listen(self) -> None:
         link, connection = self._link, self._server.connect()
         try:
             run_blocking(link.greet(connection))
-            self._subscription = subscription = Subscription(connection, *link.channel_names)
+            self._subscriber = subscriber = Subscriber(connection, *link.channel_names)
         except BaseException:
             connection.close()
             raise
-        feed = link.subscribed(connection.identity)
+        subscription = link.subscribed(connection.identity)
         self._settled.set()
-        while feed.open and not self._server.closed:
-            if (text := subscription.read(_LOOK_EVERY)) is not None:
-                link.hear(feed, text)
+        while subscription.open and not self._server.closed:
+            if (text := subscriber.read(_LOOK_EVERY)) is not None:
+                link.hear(subscription, text)

@@ -16,14 +16,14 @@ from ...utils.clock import monotonic
 from ...utils.coroutines import run_blocking
 from ...utils.text import from_bytes, to_bytes
 from ..info import FoundNames, LockInfo
-from ..messages import TIMEOUT, NoReply, Unreachable
+from ..messages import TIMEOUT, NoReply, Shard, Unreachable
 from . import protocol, scripts
 from .records import Reading
 from .servers.connection import Connection
 from .servers.identity import identify
 from .servers.script import Script
 from .servers.server import Server, try_twice
-from .servers.topology import Shard, Topology
+from .servers.topology import Topology
 
 _SCAN_STEP = 1000
 # A quick search of a server ends after this many steps, or once it has this many foreign keys.

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import cast
 
 from ...utils.text import to_bytes
-from ..messages import Epoch, Feed, Message, Place, Reply, Request, Terms, Verdict
+from ..messages import Epoch, Message, Reply, Request, Shard, Subscription, Terms, Verdict
 from . import scripts
 from .records import parse_holder
 from .servers.identity import Identity
@@ -31,16 +31,16 @@ _VERDICTS: dict[int, Verdict] = {
 
 
 def context(
-    wary: float, identity: Identity, patience: float, process: str, channels: bytes
+    wary: float, identity: Identity, timeout: float, process: str, channels: bytes
 ) -> bytes:
     """The second argument of every script, as registry.lua describes it."""
-    times = (math.ceil(wary * 1e3), identity.started_ms, patience * 1e3)
+    times = (math.ceil(wary * 1e3), identity.started_ms, timeout * 1e3)
     return b"%d %d %d %b %b" % (*times, process.encode(), channels)
 
 
 def command(request: Request, server: bytes, context: bytes, listening: bool) -> Command:
     """Built in one piece, as every lock pays for it twice."""
-    prefix: bytes = request.place.prefix
+    prefix: bytes = request.shard.prefix
     keys, args = [prefix], [b"%d %b" % (request.epoch.id, server), context]
     if request.kind == "unlock":
         script = scripts.UNLOCK
@@ -53,30 +53,33 @@ def command(request: Request, server: bytes, context: bytes, listening: bool) ->
     else:
         script = scripts.ACQUIRE
         args.append(b"queue" if request.may_queue else b"try")
-    for claim in request.claims:
-        keys.append(prefix + to_bytes(claim.name))
-        if claim.state != "leaving":
-            layout = _claim_layout(os.getpid(), claim.state, claim.terms, listening, claim.proof)
-            lease = math.ceil(claim.lease * 1e3) if claim.lease > 0 else 1
-            text = layout % (
-                claim.id.encode(),
-                lease,
-                request.stamp,
-                claim.fence,
-                claim.age * 1e3,
-                claim.restore,
+    for intent in request.intents:
+        keys.append(prefix + to_bytes(intent.name))
+        if intent.state != "leaving":
+            layout = _intent_layout(
+                os.getpid(), intent.state, intent.terms, listening, intent.proof
             )
-        elif claim.restore or claim.bury:
-            text = f"{claim.id} {claim.fence or 'inf'} {claim.restore:d} {claim.bury:d}".encode()
+            lease = math.ceil(intent.lease * 1e3) if intent.lease > 0 else 1
+            text = layout % (
+                intent.id.encode(),
+                lease,
+                request.sequence,
+                intent.fence,
+                intent.age * 1e3,
+                intent.restore,
+            )
+        elif intent.restore or intent.tombstone:
+            flags = f"{intent.restore:d} {intent.tombstone:d}"
+            text = f"{intent.id} {intent.fence or 'inf'} {flags}".encode()
         else:
-            text = claim.id.encode()
+            text = intent.id.encode()
         args.append(text)
     return (b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *args)
 
 
 @functools.lru_cache(maxsize=512)
-def _claim_layout(pid: int, state: str, terms: Terms, listening: bool, proof: str) -> bytes:
-    """As `parse_claim` in records.lua reads it."""
+def _intent_layout(pid: int, state: str, terms: Terms, listening: bool, proof: str) -> bytes:
+    """As `parse_intent` in records.lua reads it."""
     about = [socket.gethostname(), pid, terms.label, terms.max_hold, listening]
     if proof or terms.stuck_after is not None:
         about += [terms.stuck_after, proof or None]
@@ -84,20 +87,20 @@ def _claim_layout(pid: int, state: str, terms: Terms, listening: bool, proof: st
     return f"%b {state} {terms.mode} %d %d %d %d %d {text}".encode()
 
 
-def success(request: Request, result: int, feed: Feed | None) -> Reply:
+def success(request: Request, result: int, subscription: Subscription | None) -> Reply:
     if request.kind == "ask":
-        return Reply(feed, ("granted",), result)
-    return Reply(feed, _FREED * len(request.claims))
+        return Reply(subscription, ("granted",), result)
+    return Reply(subscription, _FREED * len(request.intents))
 
 
-def reply(request: Request, result: bytes, feed: Feed | None) -> Reply:
+def reply(request: Request, result: bytes, subscription: Subscription | None) -> Reply:
     if request.kind != "ask":
-        return Reply(feed, [_VERDICTS[letter] for letter in result])
+        return Reply(subscription, [_VERDICTS[letter] for letter in result])
     verdict, _, detail = result.partition(b" ")
     verdicts = (cast(Verdict, verdict.decode()),)
     if verdict == b"busy" and detail:
-        return Reply(feed, verdicts, holder=parse_holder(detail))
-    return Reply(feed, verdicts, limit=detail.decode())
+        return Reply(subscription, verdicts, holder=parse_holder(detail))
+    return Reply(subscription, verdicts, limit=detail.decode())
 
 
 def epoch(result: bytes, now: float, identity: Identity, address: str) -> Epoch:
@@ -117,22 +120,24 @@ def epoch(result: bytes, now: float, identity: Identity, address: str) -> Epoch:
     )
 
 
-def message(text: bytes, feed: Feed, place_of: Callable[[bytes], Place]) -> Message | None:
+def message(
+    text: bytes, subscription: Subscription, shard_of: Callable[[bytes], Shard | None]
+) -> Message | None:
     """None for one that this release doesn't know."""
     kind, _, rest = text.partition(b" ")
     if kind == b"roll":
         id_, _, registry = rest.partition(b" ")
-        place = place_of(registry)
-        return Message("roll", feed, place, number=int(id_)) if place else None
+        shard = shard_of(registry)
+        return Message("roll", subscription, shard, number=int(id_)) if shard else None
     if kind == b"open":
-        return Message("open", feed, place_of(rest) if rest else None)
+        return Message("open", subscription, shard_of(rest) if rest else None)
     ticket, *numbers = rest.decode(errors="replace").split(" ")
     if kind in (b"offer", b"granted"):  # the first release's word, with the whole lease
-        return Message("offer", feed, None, ticket, int(numbers[0]), int(numbers[1]))
+        return Message("offer", subscription, None, ticket, int(numbers[0]), int(numbers[1]))
     if kind == b"lost":
-        return Message("lost", feed, None, ticket, int(numbers[0]))
+        return Message("lost", subscription, None, ticket, int(numbers[0]))
     if kind == b"ask":
-        return Message("ask", feed, None, ticket)
+        return Message("ask", subscription, None, ticket)
     if kind == b"adopted":
-        return Message("adopted", feed, None, ticket)
+        return Message("adopted", subscription, None, ticket)
     return None

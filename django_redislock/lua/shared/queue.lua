@@ -17,7 +17,7 @@ local function offer(lock, ticket)
   local process = process_of(ticket)
   if count_listeners(process) > 0 then
     hold_until(lock, ticket, now + math.min(tonumber(ticket.ttl), OFFER_LEASE_MS))
-    publish(process, 'offer ' .. ticket.id .. ' ' .. ticket.fence .. ' ' .. ticket.stamp)
+    publish(process, 'offer ' .. ticket.id .. ' ' .. ticket.fence .. ' ' .. ticket.sequence)
     offers = offers + 1
   else
     hold_until(lock, ticket, math.min(ticket.expires, now + ticket.ttl))
@@ -45,8 +45,8 @@ local function admit_waiters(lock, caller)
   end
 end
 
-local function keep_waiting(lock, ticket, stamp)
+local function keep_waiting(lock, ticket, sequence)
   ticket.expires, ticket.renewed = now + WAITER_LEASE_MS, now
-  ticket.stamp = string.format('%d', math.max(tonumber(ticket.stamp), tonumber(stamp)))
+  ticket.sequence = string.format('%d', math.max(tonumber(ticket.sequence), tonumber(sequence)))
   save(lock, ticket)
 end

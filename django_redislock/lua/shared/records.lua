@@ -1,4 +1,4 @@
--- The registry's records. A ticket is one caller's claim on one lock. A lock's tickets
+-- The registry's records. A ticket is one caller's place in one lock's line. A lock's tickets
 -- form a doubly linked list, holders first and then waiters in order of arrival, so
 -- that joining and leaving cost the same however long the line is.
 
@@ -6,18 +6,18 @@ local tickets = {}
 
 local function encode_ticket(t)
   return string.format('%s %s %d %s %d %d %s %s %s %s ', t.state, t.mode, t.expires, t.ttl,
-    t.since, t.renewed, t.fence, t.stamp, t.before, t.after) .. t.about
+    t.since, t.renewed, t.fence, t.sequence, t.before, t.after) .. t.about
 end
 
 local function find_ticket(id)
   if tickets[id] == nil and id ~= NONE then
     local text = read('ticket ' .. id)
     if text then
-      local state, mode, expires, ttl, since, renewed, fence, stamp, before, after, about =
+      local state, mode, expires, ttl, since, renewed, fence, sequence, before, after, about =
         string.match(text, '^(%S+) (%S+) (%S+) (%S+) (%S+) (%S+) (%S+) (%S+) (%S+) (%S+) (.*)')
       tickets[id] = {
         id = id, state = state, mode = mode, expires = tonumber(expires), ttl = ttl,
-        since = since, renewed = tonumber(renewed), fence = fence, stamp = stamp,
+        since = since, renewed = tonumber(renewed), fence = fence, sequence = sequence,
         before = before, after = after, about = about, encode = encode_ticket,
       }
     end
@@ -25,14 +25,14 @@ local function find_ticket(id)
   return tickets[id]
 end
 
--- A ticket as its own process sees it: "id state mode ttl stamp fence age restore about".
+-- A ticket as its own process sees it: "id state mode ttl sequence fence age restore about".
 -- `restore` is 1 if the process can show that nobody has had the lock since its last epoch.
-local function parse_claim(text)
-  local id, state, mode, ttl, stamp, fence, age, restore, about =
+local function parse_intent(text)
+  local id, state, mode, ttl, sequence, fence, age, restore, about =
     string.match(text, '^(%S+) (%S+) (%S+) (%S+) (%S+) (%S+) (%S+) (%S+) (.*)')
   return {
     id = id, state = state, mode = mode, expires = now, ttl = ttl,
-    since = now - age, renewed = now, fence = fence, stamp = stamp, restore = restore == '1',
+    since = now - age, renewed = now, fence = fence, sequence = sequence, restore = restore == '1',
     before = NONE, after = NONE, about = about, encode = encode_ticket,
   }
 end

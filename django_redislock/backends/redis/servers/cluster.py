@@ -9,9 +9,9 @@ from typing import Any, cast
 from redis.cluster import RedisCluster
 
 from ....utils.text import to_bytes
+from ...messages import Shard
 from .discovery import DiscoveredServers
 from .server import Server
-from .topology import Shard
 
 # Part of the stored format: every process must put a name in the same bucket.
 BUCKETS = 256

@@ -49,7 +49,7 @@ class Asked(Moving):
 class Wire(Protocol):
     identity: Identity | None  # of the server at the other end, once it has been asked
 
-    async def call(self, commands: Sequence[Command], patience: float) -> list[Any]:
+    async def call(self, commands: Sequence[Command], timeout: float) -> list[Any]:
         """Each command's result, or the `LockUnavailable` that says why it was refused."""
 
 
@@ -60,9 +60,9 @@ class Asking:
         self.identity = wire.identity
         self._wire = wire
 
-    async def call(self, commands: Sequence[Command], patience: float) -> list[Any]:
+    async def call(self, commands: Sequence[Command], timeout: float) -> list[Any]:
         asking = [one for command in commands for one in ((b"ASKING",), command)]
-        return (await self._wire.call(asking, patience))[1::2]
+        return (await self._wire.call(asking, timeout))[1::2]
 
 
 class Connection:
@@ -121,21 +121,21 @@ class Connection:
             return self._stream.listen(seconds)
         return self.raw.read_response(push_request=True) if self.raw.can_read(seconds) else None
 
-    async def call(self, commands: Sequence[Command], patience: float) -> list[Any]:
+    async def call(self, commands: Sequence[Command], timeout: float) -> list[Any]:
         count = self._unread + len(commands)
-        if patience > self._longest_wait:
-            patience = self._longest_wait
+        if timeout > self._longest_wait:
+            timeout = self._longest_wait
         try:
             if self._stream:
                 request = resp.pack(commands)
-                results = await self._stream.call(request, count, patience, self.on_loop)
+                results = await self._stream.call(request, count, timeout, self.on_loop)
             else:
                 results = self._call_without_socket(commands, count)
             if self._unread:
                 results, self._unread = results[self._unread :], 0
             for result in results:
                 if isinstance(result, Exception):
-                    return await self._settle_refusals(commands, results, patience)
+                    return await self._settle_refusals(commands, results, timeout)
         except (redis.RedisError, OSError) as error:
             raise self.explain(error, sent=True) from error
         return results
@@ -151,7 +151,7 @@ class Connection:
         return results
 
     async def _settle_refusals(
-        self, commands: Sequence[Command], results: list[Any], patience: float
+        self, commands: Sequence[Command], results: list[Any], timeout: float
     ) -> list[Any]:
         for result in results:
             if isinstance(result, redis.ConnectionError):  # such as that it is loading its data
@@ -169,7 +169,7 @@ class Connection:
                 elif unknown[index] or command[0] != b"EVALSHA":
                     again[index] = command
             for index, result in zip(
-                again, await self.call([*again.values()], patience), strict=True
+                again, await self.call([*again.values()], timeout), strict=True
             ):
                 results[index] = result
         return [

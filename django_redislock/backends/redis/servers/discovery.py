@@ -8,10 +8,10 @@ import time
 from abc import abstractmethod
 
 from ....utils.text import printable
-from ....utils.threads import Bell, Daemon
-from ...messages import TIMEOUT, Unreachable
+from ....utils.threads import Daemon, ThreadAlarm
+from ...messages import TIMEOUT, Shard, Unreachable
 from .server import Server
-from .topology import Shard, Topology
+from .topology import Topology
 
 _SHORTEST_PAUSE = 0.05
 
@@ -26,7 +26,7 @@ class DiscoveredServers(Topology):
         self._servers: dict[Shard, Server] = {}
         self._scout = Daemon("discovery", self._run)
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
-        self._bell = Bell()
+        self._alarm = ThreadAlarm()
         self._failure = "the search has not ended"
         self._closed = False
 
@@ -54,7 +54,7 @@ class DiscoveredServers(Topology):
 
     def refresh(self, wait: bool = True) -> None:
         self._requests.put(done := threading.Event())
-        self._bell.ring()
+        self._alarm.ring()
         self._scout.start()
         if wait:
             done.wait(TIMEOUT)
@@ -66,7 +66,7 @@ class DiscoveredServers(Topology):
 
     def _run(self) -> None:
         while not self._closed:
-            self._bell.wait(self.look_every)
+            self._alarm.wait(self.look_every)
             requests = [self._requests.get() for _ in range(self._requests.qsize())]
             if not self._closed:
                 self._update(requests)

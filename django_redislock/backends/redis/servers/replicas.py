@@ -28,27 +28,27 @@ class Replicas:
         return self.needed > 0 or self._count_at <= self._clock()
 
     async def call(
-        self, wire: Wire, commands: Sequence[Command], patience: float
+        self, wire: Wire, commands: Sequence[Command], timeout: float
     ) -> tuple[list[Any], LockUnavailable | None]:
         """The commands' results, and why their writes don't count, if they don't.
 
         WAIT goes on the connection that wrote, since it counts no other's writes.
         """
         needed, counting = self.needed, self._clock() >= self._count_at
-        extra = [*[self._wait(needed, patience)] * bool(needed), *[REPLICATION] * counting]
-        results = await wire.call([*commands, *extra], patience)
+        extra = [*[self._wait(needed, timeout)] * bool(needed), *[REPLICATION] * counting]
+        results = await wire.call([*commands, *extra], timeout)
         if counting:
             self._count(results.pop())
         if needed:
             confirmed = results.pop()
         elif self.needed:  # one has just come online
-            [confirmed] = await wire.call([self._wait(self.needed, patience)], patience)
+            [confirmed] = await wire.call([self._wait(self.needed, timeout)], timeout)
         else:
             return results, None
         if self._follows and isinstance(confirmed, LockUnavailable):  # WAIT isn't allowed
             self.needed, self._follows, self._count_at = 0, False, math.inf
         elif self._follows and not confirmed and not counting:
-            self._count(*await wire.call([REPLICATION], patience))
+            self._count(*await wire.call([REPLICATION], timeout))
         if not self.needed:
             return results, None
         if isinstance(confirmed, LockUnavailable):
@@ -60,8 +60,8 @@ class Replicas:
             "the write."
         )
 
-    def _wait(self, needed: int, patience: float) -> Command:
-        return (b"WAIT", b"%d" % needed, b"%d" % math.ceil(min(patience, TIMEOUT) / 2 * 1e3))
+    def _wait(self, needed: int, timeout: float) -> Command:
+        return (b"WAIT", b"%d" % needed, b"%d" % math.ceil(min(timeout, TIMEOUT) / 2 * 1e3))
 
     def _count(self, reply: object) -> None:
         info = parse_info(reply)

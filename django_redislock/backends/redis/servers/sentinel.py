@@ -8,10 +8,9 @@ from redis.retry import Retry
 from redis.sentinel import Sentinel, SentinelConnectionPool
 
 from ....utils.text import to_bytes
-from ...messages import TIMEOUT
+from ...messages import TIMEOUT, Shard
 from .discovery import DiscoveredServers
 from .server import Server, bounded_timeouts
-from .topology import Shard
 
 
 class SentinelPrimary(DiscoveredServers):

@@ -85,11 +85,11 @@ class Server:
         return Connection(self._connection_class(**options), self.address)
 
     def use(
-        self, talk: Callable[[Connection], T], patience: float = TIMEOUT, urgent: bool = False
+        self, talk: Callable[[Connection], T], timeout: float = TIMEOUT, urgent: bool = False
     ) -> T:
         """Run `talk` on a connection. An urgent one never queues behind the others."""
         with (turn := self.turn(urgent)):
-            connection = self.take(patience, urgent)
+            connection = self.take(timeout, urgent)
             try:
                 result = talk(connection)
             except BaseException as error:
@@ -110,12 +110,12 @@ class Server:
             return Turn()  # a finalizer or a signal's handler has interrupted its own thread's
         return next(self._in_turn)
 
-    def take(self, patience: float, urgent: bool) -> Connection:
+    def take(self, timeout: float, urgent: bool) -> Connection:
         if self._timeouts > 1 and not urgent and monotonic() < self._hanging_until:
             # Else each caller in line would wait out a timeout of its own.
             raise Unreachable(f"Redis at {self.address} is not answering.")
         try:
-            return self.borrow() or self.connect(patience)
+            return self.borrow() or self.connect(timeout)
         except Unreachable as error:
             self.discard(None, error, urgent)
             raise

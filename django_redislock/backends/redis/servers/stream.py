@@ -31,17 +31,17 @@ class Stream:
     def send(self, data: bytes) -> None:
         self._socket.sendall(data)
 
-    async def call(self, request: bytes, count: int, patience: float, on_loop: bool) -> list[Any]:
+    async def call(self, request: bytes, count: int, timeout: float, on_loop: bool) -> list[Any]:
         """Send, and return so many replies. Unless `on_loop`, this blocks and never suspends."""
-        self._block_for(0 if on_loop else patience)
+        self._block_for(0 if on_loop else timeout)
         self._socket.sendall(request)
-        data = await self._receive_on_loop(patience) if on_loop else self._receive()
+        data = await self._receive_on_loop(timeout) if on_loop else self._receive()
         while True:
             try:
                 return resp.parse(data, count)[0]
             except resp.Incomplete:
                 # On a loop too it tries first, since TLS may have decrypted the rest already.
-                data += self._receive() or await self._receive_on_loop(patience)
+                data += self._receive() or await self._receive_on_loop(timeout)
 
     def listen(self, seconds: float) -> Any:
         """A subscription's next message or reply, or None after so long."""

@@ -4,25 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ....utils.clock import monotonic
 from ....utils.text import printable, to_bytes
-from ...messages import TIMEOUT, Moving, Unreachable
+from ...messages import TIMEOUT, Moving, Shard, Unreachable
 from .server import Server
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Shard:
-    """Locks that share a registry, and so can share a script call."""
-
-    prefix: bytes  # of its locks' keys. No name is empty, so this key is free for the registry.
-
-    def key(self, name: str) -> bytes:
-        return self.prefix + to_bytes(name)
 
 
 class Topology(ABC):

@@ -17,7 +17,7 @@ class Refused(LockUnavailable):
     """The server allows no subscription to these channels."""
 
 
-class Subscription:
+class Subscriber:
     """No message is missed until a call raises `LockUnavailable`, which closes it."""
 
     def __init__(self, connection: Connection, *channels: bytes) -> None:

@@ -17,9 +17,9 @@ from ..backends.messages import (
     Moving,
     NoReply,
     Outcome,
-    Place,
     Reply,
     Request,
+    Shard,
     Terms,
     Unreachable,
 )
@@ -36,47 +36,47 @@ class Errand(Request):
 
     __slots__ = ("contact", "sent_at", "tickets")
 
-    def __init__(self, kind: Kind, contact: Contact, stamp: int, now: float) -> None:
+    def __init__(self, kind: Kind, contact: Contact, sequence: int, now: float) -> None:
         self.kind = kind
         self.contact = contact
-        self.place = contact.place
+        self.shard = contact.shard
         self.epoch = contact.epoch
         self.seen_fence = contact.seen_fence
         self.tickets: list[Ticket] = []
-        self.claims = []
+        self.intents = []
         self.by_keeper = self.may_queue = self.proves = self.answers = False
         self.adopts = None
-        self.stamp = stamp
+        self.sequence = sequence
         self.sent_at = now
 
 
-class Book:
+class TicketTable:
     def __init__(self, process: str) -> None:
-        self.contacts: dict[Place, Contact] = {}
+        self.contacts: dict[Shard, Contact] = {}
         self.tickets: dict[str, Ticket] = {}  # those that need the keeper or a message
         # Counts all that changes a holder's fence or makes it less sure, but time. It is read
         # without the mutex, so it moves on only after the change.
-        self.upsets = 0
+        self.revision = 0
         self._process = process
         self._serials = itertools.count(1)
-        self._stamps = itertools.count(1)
+        self._sequences = itertools.count(1)
 
-    def contact(self, place: Place) -> Contact:
-        if known := self.contacts.get(place):
+    def contact(self, shard: Shard) -> Contact:
+        if known := self.contacts.get(shard):
             return known
-        return self.contacts.setdefault(place, Contact(place, next(self._stamps)))
+        return self.contacts.setdefault(shard, Contact(shard, next(self._sequences)))
 
-    def new_ticket(self, name: str, terms: Terms, place: Place, owner: FindOwner) -> Ticket:
+    def new_ticket(self, name: str, terms: Terms, shard: Shard, owner: FindOwner) -> Ticket:
         """Needs no mutex."""
         id_ = f"{self._process}-{next(self._serials)}"
         ttl = min(terms.ttl, terms.max_hold) if terms.max_hold else terms.ttl
-        return Ticket(id_, name, terms, ttl, self.contact(place), owner)
+        return Ticket(id_, name, terms, ttl, self.contact(shard), owner)
 
     def file(self, ticket: Ticket) -> None:
         """Call it after each event on a ticket."""
         contact = ticket.contact
         if ticket.lost:
-            self.upsets += 1
+            self.revision += 1
         if ticket.state in OVER:
             self.tickets.pop(ticket.id, None)
             just_now = contact.tickets.pop(ticket.id, None)
@@ -97,11 +97,11 @@ class Book:
         contact = tickets[0].contact
         if not contact.tickets:
             contact.touched_at = now
-        errand = Errand("ask", contact, next(self._stamps), now)
+        errand = Errand("ask", contact, next(self._sequences), now)
         for ticket in tickets:
             self.tickets[ticket.id] = contact.tickets[ticket.id] = ticket
             errand.tickets.append(ticket)
-            errand.claims.append(ticket.ask())
+            errand.intents.append(ticket.ask())
         return errand
 
     def errands_for(self, now: float, contact: Contact, tickets: Iterable[Ticket]) -> list[Errand]:
@@ -121,18 +121,18 @@ class Book:
                 continue
             kind: Kind = "unlock" if ticket.state == LEAVING else "renew"
             errand = filling.get(kind)
-            if errand is None or len(errand.claims) == size:
-                errands.append(errand := Errand(kind, contact, next(self._stamps), now))
+            if errand is None or len(errand.intents) == size:
+                errands.append(errand := Errand(kind, contact, next(self._sequences), now))
                 filling[kind] = errand
             errand.tickets.append(ticket)
-            errand.claims.append(ticket.claim(now, restore))
+            errand.intents.append(ticket.intent(now, restore))
             if kind == "unlock" and ticket.is_unproven:
                 errand.proves = True
         return errands
 
     def touch(self, now: float, contact: Contact) -> Errand:
         """A renewal of nothing. It answers the roll call, once no ticket is behind."""
-        errand = Errand("renew", contact, next(self._stamps), now)
+        errand = Errand("renew", contact, next(self._sequences), now)
         errand.answers = self._can_answer(contact)
         contact.touched_at = now
         return errand
@@ -172,12 +172,12 @@ class Book:
     def apply(self, now: float, errand: Errand, outcome: Outcome) -> None:
         if not isinstance(outcome, Reply):
             self._apply_failure(now, errand, outcome)
-            self.upsets += 1
+            self.revision += 1
         elif outcome.epoch or outcome.verdicts == PAUSED:
             self._apply_no_effect(errand, outcome)
         elif errand.kind == "unlock":  # replicas are seldom asked about it, so it makes nobody sure
             for index, ticket in enumerate(errand.tickets):
-                ticket.unlocked(errand.claims[index], outcome.verdicts[index])
+                ticket.unlocked(errand.intents[index], outcome.verdicts[index])
         elif errand.kind == "ask":
             self._apply_ask(now, errand, outcome, self._confirm(now, errand, outcome))
         else:
@@ -186,18 +186,18 @@ class Book:
             self.file(ticket)
 
     def _apply_no_effect(self, errand: Errand, reply: Reply) -> None:
-        for ticket, claim in zip(errand.tickets, errand.claims, strict=True):
-            ticket.answered(claim, errand.kind == "ask", took_effect=False)
+        for ticket, intent in zip(errand.tickets, errand.intents, strict=True):
+            ticket.answered(intent, errand.kind == "ask", took_effect=False)
         if reply.epoch:
-            errand.contact.learn(errand.epoch, reply.epoch, reply.feed)
-            self.upsets += 1
+            errand.contact.learn(errand.epoch, reply.epoch, reply.subscription)
+            self.revision += 1
 
     def _confirm(self, now: float, errand: Errand, reply: Reply) -> View | None:
         contact = errand.contact
         earlier = contact.view
-        if view := contact.confirmed(now, errand.epoch, reply.feed, errand.sent_at):
+        if view := contact.confirmed(now, errand.epoch, reply.subscription, errand.sent_at):
             if view is not earlier:
-                self.upsets += 1
+                self.revision += 1
             contact.wants_touch = False
             if reply.fence > contact.seen_fence:
                 contact.seen_fence = reply.fence
@@ -213,21 +213,21 @@ class Book:
             if reply.verdicts[0] in ("busy", "limit", "gone"):
                 ticket.turned_away(now)
             elif reply.verdicts[0] not in ("apart", "unsent"):
-                ticket.stands_in_line(view, errand.stamp, errand.sent_at)
+                ticket.stands_in_line(view, errand.sequence, errand.sent_at)
 
     def _apply_renewal(self, now: float, errand: Errand, reply: Reply, view: View | None) -> None:
         contact = errand.contact
-        for ticket, claim, verdict in zip(
-            errand.tickets, errand.claims, reply.verdicts, strict=True
+        for ticket, intent, verdict in zip(
+            errand.tickets, errand.intents, reply.verdicts, strict=True
         ):
-            ticket.answered(claim, asked=False, took_effect=True)
-            if claim.state == WAITING and verdict == "stands":
-                ticket.stands_in_line(view, errand.stamp, errand.sent_at)
+            ticket.answered(intent, asked=False, took_effect=True)
+            if intent.state == WAITING and verdict == "stands":
+                ticket.stands_in_line(view, errand.sequence, errand.sent_at)
             elif verdict != "again":
                 fence = ticket.fence
-                ticket.renewed(now, claim, verdict, view, errand.sent_at)
-                self.upsets += fence != ticket.fence
-            if claim.restore and contact.owes_answer:
+                ticket.renewed(now, intent, verdict, view, errand.sent_at)
+                self.revision += fence != ticket.fence
+            if intent.restore and contact.owes_answer:
                 contact.due_at = 0
         if contact.failed:
             contact.failed = False
@@ -236,10 +236,10 @@ class Book:
     def _apply_failure(self, now: float, errand: Errand, error: LockUnavailable) -> None:
         contact = errand.contact
         contact.failed = True
-        for ticket, claim in zip(errand.tickets, errand.claims, strict=True):
+        for ticket, intent in zip(errand.tickets, errand.intents, strict=True):
             ticket.request_failed()
             if not isinstance(error, NoReply):
-                ticket.answered(claim, errand.kind == "ask", not isinstance(error, Unreachable))
+                ticket.answered(intent, errand.kind == "ask", not isinstance(error, Unreachable))
         if isinstance(error, Down):
             contact.found_down(now, error.address, errand.sent_at)
         if isinstance(error, Moving):
@@ -250,10 +250,10 @@ class Book:
     # Messages.
 
     def hear(self, message: Message) -> None:
-        kind, feed = message.kind, message.feed
+        kind, subscription = message.kind, message.subscription
         if ticket := self.tickets.get(message.ticket):
             if kind == "offer":
-                ticket.offered(message.number, message.stamp)
+                ticket.offered(message.number, message.sequence)
             elif kind == "ask":
                 ticket.should_ask()
             elif kind == "lost":
@@ -261,14 +261,14 @@ class Book:
             elif kind == "adopted":
                 ticket.finish()
             self.file(ticket)
-        elif kind == "roll":
-            self.contact(message.place).heard_roll(feed, message.number)
-            self.upsets += 1
+        elif kind == "roll" and message.shard:
+            self.contact(message.shard).heard_roll(subscription, message.number)
+            self.revision += 1
         elif kind == "open":
             for contact in list(self.contacts.values()):
-                if message.place in (None, contact.place):
-                    contact.heard_open(feed)
+                if message.shard in (None, contact.shard):
+                    contact.heard_open(subscription)
         elif kind == "gap":
             for contact in list(self.contacts.values()):
-                contact.feed_changed(feed)
-            self.upsets += 1
+                contact.subscription_changed(subscription)
+            self.revision += 1

@@ -1,0 +1,39 @@
+"""The protections, each as an edit that takes it out. The simulation must notice every one."""
+
+import contextlib
+import inspect
+import sys
+import textwrap
+from unittest import mock
+
+from django_redislock.backends.redis.servers.script import by_sha
+
+from . import core, scripts, servers
+
+# For each: the plot that soon shows its absence, where it is, its text, and what takes its place.
+PROTECTIONS = core.PROTECTIONS | scripts.PROTECTIONS | servers.PROTECTIONS
+
+
+@contextlib.contextmanager
+def without(protection):
+    with contextlib.ExitStack() as stack:
+        if protection:
+            _, where, old, new = PROTECTIONS[protection]
+            edits = _in_function(where, old, new) if where else _in_lua(old.encode(), new.encode())
+            assert edits, f"{protection} no longer matches the code"
+            for edit in edits:
+                stack.enter_context(edit)
+        yield
+
+
+def _in_lua(old, new):
+    scripts = [script for script in by_sha.values() if old in script.source]
+    return [mock.patch.object(one, "source", one.source.replace(old, new)) for one in scripts]
+
+
+def _in_function(function, old, new):
+    module, source = sys.modules[function.__module__], textwrap.dedent(inspect.getsource(function))
+    made = {}
+    exec("from __future__ import annotations\n" + source.replace(old, new), vars(module), made)
+    owner, name = function.__qualname__.split(".")
+    return [mock.patch.object(getattr(module, owner), name, made[name])] * (old in source)
