@@ -38,6 +38,7 @@ class Terms(NamedTuple):
     max_hold: float | None = None
     stuck_after: float | None = None  # None: as the alias says
     key: str = ""  # for metrics: one of a bounded number of texts, such as the template
+    finishing: bool = False  # the holder's work has committed, and only its commit hooks still run
 
 
 @dataclass(slots=True)

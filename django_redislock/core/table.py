@@ -66,9 +66,11 @@ class TicketTable:
             return known
         return self.contacts.setdefault(shard, Contact(shard, next(self._sequences)))
 
-    def new_ticket(self, name: str, terms: Terms, shard: Shard, owner: FindOwner) -> Ticket:
-        """Needs no mutex."""
-        id_ = f"{self._process}-{next(self._serials)}"
+    def new_ticket(
+        self, name: str, terms: Terms, shard: Shard, owner: FindOwner, runner: int = 0
+    ) -> Ticket:
+        """Needs no mutex. `runner` is the thread or task that asks, for operators to see."""
+        id_ = f"{self._process}-{next(self._serials)}-{runner:x}"
         ttl = min(terms.ttl, terms.max_hold) if terms.max_hold else terms.ttl
         return Ticket(id_, name, terms, ttl, self.contact(shard), owner)
 

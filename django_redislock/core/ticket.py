@@ -324,6 +324,11 @@ class Ticket:
         if self.state == HOLDING and fence > self.fence:
             self.wanted_fence = fence
 
+    def mark_finishing(self) -> None:
+        """Its work has committed. The store learns of that with the next renewal."""
+        if self.state == HOLDING:
+            self.terms = self.terms._replace(finishing=True)
+
     def stop_renewing(self) -> None:
         self.ends_at = min(self.ends_at, self.deadline)
 
@@ -338,6 +343,7 @@ class Ticket:
         self.released_at = now
         if self.state == HOLDING and not self.lost and rest_until > now:
             self.rests_until, self.proof = rest_until, proof
+            self.terms = self.terms._replace(finishing=False)
             self.state = TRANSITIONS[self.state]["parked"]
         elif self.state == WAITING and not (self.unanswered or self.stored):
             self.state = TRANSITIONS[self.state]["finished"]  # the store has never had it
