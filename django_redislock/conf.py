@@ -6,6 +6,7 @@ import difflib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 from django.conf import settings
@@ -18,6 +19,7 @@ from .utils.durations import SHORTEST_LEASE, to_seconds
 DEFAULTS: dict[str, Any] = {
     "BACKEND": "django_redislock.backends.redis.RedisBackend",
     "CACHE": "default",
+    "DATABASE": "default",
     "LOCATION": None,
     "OPTIONS": {},
     "KEY_PREFIX": None,
@@ -26,7 +28,10 @@ DEFAULTS: dict[str, Any] = {
     "WAIT": 10,
     "STUCK_AFTER": 600,
     "REPLICAS": "auto",
+    "HISTORY": timedelta(days=7),
 }
+
+DATABASE_BACKEND = "django_redislock.backends.database.DatabaseBackend"
 
 _PLAIN_KEY_FUNCTIONS = (
     None,
@@ -51,6 +56,8 @@ class Config:
     location: tuple[str, ...] = field(default=(), repr=False)
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
     inherits_prefix: bool = False
+    history: float = 0  # for how many seconds events are kept
+    database: str = "default"  # for DatabaseBackend: an alias in DATABASES
 
 
 def configured() -> Mapping[str, Mapping[str, Any]]:
@@ -94,9 +101,11 @@ def _parse(alias: str, written: Mapping[str, Any]) -> Config:
     # None is what os.environ.get() gives for a variable that is not set.
     given = {name: value for name, value in written.items() if value is not None}
     options = DEFAULTS | given
-    for name in ("BACKEND", "CACHE", "KEY_PREFIX"):
+    for name in ("BACKEND", "CACHE", "DATABASE", "KEY_PREFIX"):
         if not isinstance(options[name], str | None):
             raise InvalidLock(f"{name} must be text, not {options[name]!r}.")
+    if "DATABASE" in given and options["BACKEND"] == DEFAULTS["BACKEND"]:
+        raise InvalidLock(f'DATABASE has no effect on Redis. Add "BACKEND": "{DATABASE_BACKEND}".')
     cache = settings.CACHES.get(options["CACHE"], {})
     if not isinstance(cache, Mapping):
         raise InvalidLock(f"CACHES[{options['CACHE']!r}] must be a dict with BACKEND and LOCATION.")
@@ -115,6 +124,8 @@ def _parse(alias: str, written: Mapping[str, Any]) -> Config:
         location=location,
         options=_connection_options(options["OPTIONS"]),
         inherits_prefix=bool(inherited),
+        history=to_seconds("HISTORY", options["HISTORY"]),
+        database=options["DATABASE"],
     )
 
 

@@ -39,6 +39,13 @@ def create_backend(alias: str) -> BaseBackend:
     return backend_class(config)
 
 
+def end_test() -> None:
+    """For a test runner to call after each test."""
+    for (pid, _), backend in list(_backends.items()):
+        if pid == os.getpid():
+            backend.end_test()
+
+
 @receiver(setting_changed)
 def _reset(*, setting: str, **kwargs: Any) -> None:
     if setting in ("REDISLOCK", "CACHES"):

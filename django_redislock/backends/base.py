@@ -82,3 +82,6 @@ class BaseBackend(ABC):
     def examine(self) -> Iterator[ServerReport]:
         """Whether each server is fit for locks."""
         return iter(())
+
+    def end_test(self) -> None:  # noqa: B027
+        """One of the project's tests is over. A backend that keeps tests apart does so now."""
