@@ -34,6 +34,7 @@ class HolderInfo:
     stuck_after: float | None = None  # None: as the alias says
     # Handed over, and not yet resumed. `renewed_ago` is then the time since the hand-over.
     in_transit: bool = False
+    finishing: bool = False  # its work has committed, and it only runs its on_commit hooks
 
     def __str__(self) -> str:
         if self.host is None:

@@ -11,14 +11,15 @@
 -- The usual case is one exclusive holder, as after an offer or before a commit. As in
 -- acquire.lua, it comes first.
 local function short_cut()
-  local id, ttl, fence = string.match(ARGV[4], '^(%S+) holding exclusive (%S+) %S+ (%S+) %S+ 0 ')
+  local id, ttl, fence, about =
+    string.match(ARGV[4], '^(%S+) holding exclusive (%S+) %S+ (%S+) %S+ 0 (.*)')
   if not id or string.sub(ARGV[3], -1) == '1' or redis.pcall('GET', KEYS[2]) ~= id then
     return false
   end
   local field = 'lock ' .. KEYS[2]
   local known = redis.call('HMGET', KEYS[1], 'epoch', 'roll', 'fence', field, 'ticket ' .. id)
   local expires, middle, rest = string.match(known[5] or '',
-    '^holding exclusive (%S+) (%S+ %S+) %S+ (' .. fence .. ' .*)')
+    '^holding exclusive (%S+) (%S+ %S+) %S+ (' .. fence .. ' %S+ %S+ %S+ )')
   local clock = redis.call('TIME')
   local now = string.format('%d', clock[1] * 1000 + math.floor(clock[2] / 1000))
   if known[1] ~= ARGV[1] or known[2] or not expires or expires < now
@@ -29,7 +30,8 @@ local function short_cut()
   redis.call('PEXPIREAT', KEYS[2], ends)  -- first, so that it works even if memory is full
   redis.call('HSET', KEYS[1], 'touched', now,
     field, string.match(known[4], '^%S+ %S+ %S+ %S+ %S+ ') .. ends .. ' ' .. ends,
-    'ticket ' .. id, 'holding exclusive ' .. ends .. ' ' .. middle .. ' ' .. now .. ' ' .. rest)
+    'ticket ' .. id,
+    'holding exclusive ' .. ends .. ' ' .. middle .. ' ' .. now .. ' ' .. rest .. about)
   return true
 end
 
@@ -79,10 +81,11 @@ local function renew_holder(lock, intent, ticket)
   elseif tonumber(ticket.fence) > tonumber(intent.fence) then
     return false  -- a later grant to the same id, by a request that was delayed
   elseif ticket.state == 'holding' and intent.state == 'resting' then
-    ticket.state, ticket.expires, ticket.about = 'resting', now, intent.about
+    ticket.state, ticket.expires = 'resting', now
   elseif ticket.state ~= intent.state then
     return false
   end
+  ticket.about = intent.about
   -- Names that are taken together share the highest of their fences.
   if tonumber(intent.fence) > tonumber(ticket.fence) then
     ticket.fence, ticket.since = intent.fence, intent.since

@@ -1,4 +1,4 @@
-"""Processes of the first release and of this one, on one server."""
+"""Processes of the previous release and of this one, on one server."""
 
 import itertools
 import random
@@ -10,9 +10,9 @@ from django_redislock import distributed_lock
 
 from ..support.children import OtherRelease
 from ..support.contention import Contention, assert_one_at_a_time
-from ..support.releases import release
 from ..support.jobs import hold, list_when_told, listing, start_holder, start_newcomer
 from ..support.locks import is_free, is_granting, leftovers, waiters
+from ..support.releases import release
 from ..support.waiting import wait_until
 
 FLUSHES = 30
@@ -21,7 +21,7 @@ FLUSHES = 30
 @pytest.fixture
 def spawn_old(cleanup):
     def spawn_old(function, *args):
-        child = OtherRelease(release("0.1"), function, *args)
+        child = OtherRelease(release("0.2"), function, *args)
         cleanup.callback(child.kill)
         return child
 

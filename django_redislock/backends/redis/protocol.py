@@ -81,7 +81,9 @@ def command(request: Request, server: bytes, context: bytes, listening: bool) ->
 def _intent_layout(pid: int, state: str, terms: Terms, listening: bool, proof: str) -> bytes:
     """As `parse_intent` in records.lua reads it."""
     about = [socket.gethostname(), pid, terms.label, terms.max_hold, listening]
-    if proof or terms.stuck_after is not None:
+    if terms.finishing:  # never with a proof, which acquire.lua expects to come last
+        about += [terms.stuck_after, None, True]
+    elif proof or terms.stuck_after is not None:
         about += [terms.stuck_after, proof or None]
     text = _compact_json(about).replace("%", "%%")
     return f"%b {state} {terms.mode} %d %d %d %d %d {text}".encode()

@@ -13,7 +13,7 @@ from ..messages import EXCLUSIVE, SHARED
 
 @functools.lru_cache(maxsize=512)
 def _read_about(about: str) -> tuple[Any, ...]:
-    return tuple(json.loads(about)[:7])
+    return tuple(json.loads(about)[:8])
 
 
 @dataclass(slots=True)
@@ -35,6 +35,7 @@ class Record:
     listening: bool
     stuck_after: float | None = None
     proof: str | None = None
+    finishing: bool = False
 
     @classmethod
     def parse(cls, line: str, now: int) -> Record:
@@ -75,6 +76,7 @@ class Record:
             resting=self.state == "resting" and not self.proof,
             in_transit=bool(self.proof),
             stuck_after=self.stuck_after,
+            finishing=self.finishing,
         )
 
     def as_waiter(self) -> WaiterInfo:
