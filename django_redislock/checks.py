@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,31 +51,17 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
 def check_deployment(**kwargs: Any) -> list[CheckMessage]:
     from .testing import FakeBackend  # it imports django.test, which a server has no use for
 
-    messages: list[CheckMessage] = []
-    for backend in _working_backends():
-        config = backend.config
-        if isinstance(backend, FakeBackend):
-            messages.append(
-                Error(
-                    f"REDISLOCK[{config.alias!r}] uses FakeBackend, whose locks do not exclude "
-                    "other processes.",
-                    hint='Replace BACKEND with "LOCATION": "redis://<your server>:6379/0", or '
-                    "leave it out to use the cache's Redis.",
-                    id="django_redislock.E003",
-                )
-            )
-        elif config.inherits_prefix:
-            messages.append(
-                Warning(
-                    f"REDISLOCK[{config.alias!r}] takes its prefix {config.key_prefix!r} from the "
-                    f"KEY_PREFIX of the cache {config.cache!r}. If that changes with a release, "
-                    "old and new processes will not exclude each other during the deploy.",
-                    hint=f'Add "KEY_PREFIX": {json.dumps(config.key_prefix)} to '
-                    f"REDISLOCK[{config.alias!r}], and keep it the same in every release.",
-                    id="django_redislock.W003",
-                )
-            )
-    return messages
+    return [
+        Error(
+            f"REDISLOCK[{backend.config.alias!r}] uses FakeBackend, whose locks do not exclude "
+            "other processes.",
+            hint='Replace BACKEND with "LOCATION": "redis://<your server>:6379/0", leave it '
+            f'out to use the cache\'s Redis, or set it to "{conf.DATABASE_BACKEND}".',
+            id="django_redislock.E003",
+        )
+        for backend in _working_backends()
+        if isinstance(backend, FakeBackend)
+    ]
 
 
 def _working_backends() -> Iterator[BaseBackend]:

@@ -1,4 +1,4 @@
-"""The `redislock` fixture. pytest finds it when the package is installed."""
+"""Empty locks for each test, and the `redislock` fixture. pytest finds this by itself."""
 
 from __future__ import annotations
 
@@ -6,6 +6,15 @@ from collections.abc import Iterator
 from types import ModuleType
 
 import pytest
+
+from .utils import testruns
+
+
+@pytest.fixture(autouse=True)
+def _redislock_between_tests() -> Iterator[None]:
+    testruns.run_callbacks()
+    yield
+    testruns.run_callbacks()
 
 
 @pytest.fixture
