@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ DEFAULTS: dict[str, Any] = {
 
 DATABASE_BACKEND = "django_redislock.backends.database.DatabaseBackend"
 
+_BACKENDS_WITHOUT_CACHE = (DATABASE_BACKEND, "django_redislock.testing.FakeBackend")
 _PLAIN_KEY_FUNCTIONS = (
     None,
     "",
@@ -55,7 +57,6 @@ class Config:
     # In place of the cache's, if there is a location. They may hold passwords.
     location: tuple[str, ...] = field(default=(), repr=False)
     options: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
-    inherits_prefix: bool = False
     history: float = 0  # for how many seconds events are kept
     database: str = "default"  # for DatabaseBackend: an alias in DATABASES
 
@@ -110,12 +111,14 @@ def _parse(alias: str, written: Mapping[str, Any]) -> Config:
     if not isinstance(cache, Mapping):
         raise InvalidLock(f"CACHES[{options['CACHE']!r}] must be a dict with BACKEND and LOCATION.")
     location = _location(given)
-    inherited = None if location or "KEY_PREFIX" in given else cache.get("KEY_PREFIX")
+    uses_cache = not location and options["BACKEND"] not in _BACKENDS_WITHOUT_CACHE
+    if uses_cache and cache.get("KEY_PREFIX") and "KEY_PREFIX" not in given:
+        raise _prefix_is_needed(options["CACHE"], cache["KEY_PREFIX"])
     return Config(
         alias=alias,
         backend=options["BACKEND"],
         cache=options["CACHE"],
-        key_prefix=given.get("KEY_PREFIX", f"{inherited}:lock:" if inherited else "lock:"),
+        key_prefix=given.get("KEY_PREFIX", "lock:"),
         ttl=to_seconds("TTL", options["TTL"], least=SHORTEST_LEASE),
         wait=to_seconds("WAIT", options["WAIT"], endless=True),
         stuck_after=to_seconds("STUCK_AFTER", options["STUCK_AFTER"], endless=True),
@@ -123,9 +126,21 @@ def _parse(alias: str, written: Mapping[str, Any]) -> Config:
         namespace=_namespace(options["NAMESPACE"], options["CACHE"], cache),
         location=location,
         options=_connection_options(options["OPTIONS"]),
-        inherits_prefix=bool(inherited),
         history=to_seconds("HISTORY", options["HISTORY"]),
         database=options["DATABASE"],
+    )
+
+
+def _prefix_is_needed(cache_alias: str, cache_prefix: object) -> InvalidLock:
+    option = json.dumps({"KEY_PREFIX": f"{cache_prefix}:lock:"})
+    if getattr(settings, "REDISLOCK", None):
+        fix = f"Add {option[1:-1]} to this alias"
+    else:
+        fix = f'Add REDISLOCK = {{"default": {option}}} to your settings'
+    return InvalidLock(
+        f"the cache {cache_alias!r} has a KEY_PREFIX, and locks have none. If they followed a "
+        "prefix that changes with a release, old and new processes would hold one lock at once. "
+        f"{fix}, which keeps today's keys, and never change it."
     )
 
 

@@ -39,18 +39,17 @@ def create_backend(alias: str) -> BaseBackend:
     return backend_class(config)
 
 
-def end_test() -> None:
-    """For a test runner to call after each test."""
-    for (pid, _), backend in list(_backends.items()):
-        if pid == os.getpid():
-            backend.end_test()
+def retire_backends(kind: type[BaseBackend] = BaseBackend) -> None:
+    """The next lock gets a new backend. Locks that are held stay on the old one."""
+    for key, backend in list(_backends.items()):
+        if isinstance(backend, kind):
+            _backends.pop(key, None)
+            backend.retired = True
+            if not backend.observer:  # else its keeper closes it, after the last ticket
+                backend.close()
 
 
 @receiver(setting_changed)
 def _reset(*, setting: str, **kwargs: Any) -> None:
     if setting in ("REDISLOCK", "CACHES"):
-        while _backends:
-            backend = _backends.popitem()[1]
-            backend.retired = True
-            if not backend.observer:  # else its keeper closes it, after the last ticket
-                backend.close()
+        retire_backends()

@@ -6,8 +6,10 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 from ..conf import Config
+from ..exceptions import LockMisconfigured
 from ..utils.threads import Mutex
 from .info import FoundNames, LockInfo
 from .messages import TIMEOUT, Observer, Outcome, Request, Shard
@@ -15,6 +17,8 @@ from .report import ServerReport
 
 
 class BaseBackend(ABC):
+    may_forget = False  # whether the store can lose a lock that no process renews
+
     def __init__(self, config: Config) -> None:
         """Check the configuration. Open no connection and start no thread."""
         self.config = config
@@ -83,5 +87,10 @@ class BaseBackend(ABC):
         """Whether each server is fit for locks."""
         return iter(())
 
-    def end_test(self) -> None:  # noqa: B027
-        """One of the project's tests is over. A backend that keeps tests apart does so now."""
+    def redis_servers(self) -> Any:
+        """The Redis servers behind this alias, on which beat keeps its state."""
+        raise LockMisconfigured(
+            f"Beat keeps its state in Redis, and REDISLOCK[{self.config.alias!r}] keeps its locks "
+            f"elsewhere, with the BACKEND {self.config.backend!r}. Add an alias with the default "
+            "backend, and name it in CELERY_REDISLOCK_USING."
+        )

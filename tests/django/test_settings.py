@@ -40,14 +40,11 @@ def test_no_setting_is_needed(server, settings):
         assert get_lock("a").holders[0].ttl == 30
 
 
-@pytest.mark.parametrize(
-    ("given", "key"), [({}, "shop:lock:a"), ({"KEY_PREFIX": "mine/"}, "mine/a")]
-)
-def test_the_prefix_follows_the_caches_unless_it_is_set(server, settings, given, key):
+def test_the_prefix_is_not_the_caches(server, settings):
     settings.CACHES = {"default": {**settings.CACHES["default"], "KEY_PREFIX": "shop"}}
-    settings.REDISLOCK = {"default": given}
+    settings.REDISLOCK = {"default": {"KEY_PREFIX": "mine/"}}
     with distributed_lock("a"):
-        assert server.client.exists(key)
+        assert server.client.exists("mine/a")
 
 
 def test_the_caches_own_options_have_no_effect(server, use_redis, settings):
@@ -258,17 +255,6 @@ def test_the_deploy_check_refuses_the_fake_backend(redislock):
 
 
 @pytest.mark.usefixtures("no_server")
-def test_the_deploy_check_names_an_inherited_prefix_and_the_fix(settings):
-    assert found(include_deployment_checks=True) == {}
-    settings.CACHES = {"default": {**settings.CACHES["default"], "KEY_PREFIX": "v41"}}
-    assert found() == {}
-    warning = found(include_deployment_checks=True)["django_redislock.W003"]
-    assert "'v41:lock:'" in warning.msg
-    assert '"KEY_PREFIX": "v41:lock:"' in warning.hint
-    settings.REDISLOCK = {"default": {"KEY_PREFIX": "v41:lock:"}}
-    assert found(include_deployment_checks=True) == {}
-
-
 @pytest.mark.parametrize("setting", [[], {"default": {"TTL": -1}}])
 def test_the_deploy_check_reports_a_fault_once(settings, setting):
     settings.REDISLOCK = setting
