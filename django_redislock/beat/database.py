@@ -1,8 +1,8 @@
 """django-celery-beat's scheduler, for any number of beats.
 
-A tick goes into its record first, and into the row when the row is free. Until then the
-record has the last word. Once it is marked as saved, the row has: if the row then says
-something else, someone has changed it, and the record is amended to follow.
+A tick is written to its record in Redis first, and to its row once no transaction has that
+locked. Until then, the record is the truth. After that the record is marked as `saved`, and
+the row is the truth: if the two differ, someone has edited the row, and the record is amended.
 """
 
 from __future__ import annotations
@@ -20,16 +20,15 @@ from django.db import DataError, Error, IntegrityError, close_old_connections, r
 from django_celery_beat import schedulers
 
 from . import rows
-from .failures import Outage
 from .nowait import without_waiting
 from .records import Record, to_microseconds
 from .rows import ModelEntry
-from .schedulers import OncePerTickMixin
+from .schedulers import OncePerTickMixin, Outage
 
 logger = logging.getLogger("django_redislock")
 
-# Another beat's tick may yet be given back, so only after this many seconds do we write it.
-_LEFT_TO_ITS_SENDER = 60
+# Another beat may yet give its tick back, so we write it to the row only after this many seconds.
+_SAVE_OTHERS_TICKS_AFTER = 60
 _LONGEST_READ = 30  # seconds
 
 
@@ -41,8 +40,9 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         self._enabled_names: set[str] = set()
         self._installed_names: set[str] = set()
         self._faults: dict[Any, str] = {}  # as last logged, by primary key
-        self._owed: dict[Any, Callable[[], object]] = {}  # writes to try until they succeed
-        self._taken: Record | None = None  # the claim for which a one-off row was just disabled
+        self._pending_writes: dict[
+            Any, Callable[[], object]
+        ] = {}  # writes to try until they succeed
         self._last_change: Any = None
         self._outdated = False
         self._reachable = True
@@ -58,7 +58,7 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         super().__init__(*args, **kwargs)
 
     def schedule_changed(self) -> bool:
-        """Any other time is a change. An earlier one comes from a slower clock."""
+        """Unlike in the base class, an earlier time counts too: a slower clock has written it."""
         before, self._reachable = self._last_change, True
         with self._reading():
             close_old_connections()
@@ -89,16 +89,18 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
 
     def update_from_dict(self, mapping: Mapping[str, Any]) -> None:
         for name, entry in mapping.items():
-            self._owed["install", name] = functools.partial(self._install, name, entry)
-        self._write_what_is_owed()
+            self._pending_writes["install", name] = functools.partial(self._install, name, entry)
+        self._flush_writes()
 
     def tick(self) -> float:
         sleep = super().tick()
         for entry in list(self._entries.values()):
             if not entry.model.enabled:
-                self._owed["disable", entry.model.pk] = functools.partial(rows.disable, entry)
+                self._pending_writes["disable", entry.model.pk] = functools.partial(
+                    rows.disable, entry
+                )
                 del self._entries[entry.name]
-        self._write_what_is_owed()
+        self._flush_writes()
         return sleep
 
     def entry_names(self, entries: Mapping[str, Any]) -> Collection[str]:
@@ -116,15 +118,15 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         self._save_ticks()
         amendments, unsettled = self._follow_rows()
         if amendments:
-            self.ledger.offer(amendments)
+            self.ledger.merge(amendments)
             self._save_ticks()
             amendments, unsettled = self._follow_rows()  # any that lost to another beat's claim
         return {name: one for name, one in self._entries.items() if name not in unsettled}
 
     def next_record(self, entry: ModelEntry, seen: Record) -> Record | None:
         row = entry.model
-        is_its_own = seen.row == row.pk or (seen.row is None and not seen.saved)
-        if not is_its_own or (row.one_off and seen.sent):
+        is_for_this_row = seen.row == row.pk or (seen.row is None and not seen.saved)
+        if not is_for_this_row or (row.one_off and seen.sent):
             return None
         if self._reread(entry):
             latest = self._entries.get(entry.name)
@@ -133,33 +135,8 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         tick = super().next_record(entry, seen)
         return tick and replace(tick, row=row.pk)
 
-    def take(self, name: str, entry: ModelEntry, claim: Record) -> bool:
-        """A beat of the first release sends a one-off task if it can disable the row, whatever
-        the record says. So that row is the only one that we try to write before publishing.
-        """
-        if not entry.model.one_off:
-            return True
-        if self._reachable:
-            with self._writing():
-                self._taken = claim if rows.take_one_off(entry, claim) else None
-                self._outdated |= not self._taken
-                return bool(self._taken)
-        # If it is such a beat that has locked the row, it has claimed the tick first.
-        return self.ledger.is_latest(name, claim)
-
     def finish(self, name: str, entry: ModelEntry, claim: Record) -> None:
-        taken, self._taken = self._taken, None
-        if taken:
-            self.ledger.amend(name, claim, claim.amended(saved=True, runs=0))
-            self._announce_change()
-        else:
-            self._save_tick(name, claim)
-
-    def put_back(self, name: str, entry: ModelEntry, record: Record) -> None:
-        taken, self._taken = self._taken, None
-        if taken:
-            self._owed["enable", entry.model.pk] = functools.partial(self._enable, entry, taken)
-            self._write_what_is_owed()
+        self._save_tick(name, claim)
 
     def _follow_rows(self) -> tuple[dict[str, Record], set[str]]:
         """The amendments that people's changes call for, and the entries that must await them."""
@@ -222,16 +199,19 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         for name, record in self.ledger.records().items():
             if not record.saved and (
                 record.claimant in (None, self.ledger.id)
-                or abs(now - record.since) > _LEFT_TO_ITS_SENDER * 1e6
+                or abs(now - record.since) > _SAVE_OTHERS_TICKS_AFTER * 1e6
             ):
                 waiting |= not self._save_tick(name, record)
-        if not waiting and not self._owed:
+        if not waiting and not self._pending_writes:
             self._write_outage.end()
 
     def _save_tick(self, name: str, record: Record) -> bool:
         if self._reachable:
             with self._writing():
-                self.ledger.amend(name, record, rows.save_tick(name, record))
+                saved, disabled = rows.save_tick(name, record)
+                self.ledger.amend(name, record, saved)
+                if disabled:
+                    self._announce_change()
                 return True
         return False
 
@@ -249,18 +229,14 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
                 if last_try:
                     logger.exception("Beat skips the faulty entry %r.", name)
 
-    def _enable(self, entry: ModelEntry, claim: Record) -> None:
-        rows.put_back_one_off(entry, claim)
-        self._announce_change()
-
     def _announce_change(self) -> None:
-        self._owed["announce"] = rows.announce_change
+        self._pending_writes["announce"] = rows.announce_change
 
-    def _write_what_is_owed(self) -> None:
-        for key in list(self._owed) if self._reachable else ():
+    def _flush_writes(self) -> None:
+        for key in list(self._pending_writes) if self._reachable else ():
             with self._writing():
-                self._owed[key]()
-                del self._owed[key]
+                self._pending_writes[key]()
+                del self._pending_writes[key]
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

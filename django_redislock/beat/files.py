@@ -16,8 +16,8 @@ from .timing import Entry
 
 class PersistentScheduler(OncePerTickMixin, beat.PersistentScheduler):  # type: ignore[misc]
     """A stock beat starts an entry afresh by wiping it from its file, when the entry has been
-    out of `beat_schedule` or the time zone has changed. Here the record notes both, so that
-    only the first beat to start does it, and a new file alone wipes nothing.
+    out of `beat_schedule` or the time zone has changed. Here both facts are kept in the
+    record, so only the first beat to start resets the entry, and a new file resets nothing.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -45,30 +45,32 @@ class PersistentScheduler(OncePerTickMixin, beat.PersistentScheduler):  # type: 
                 if self._starting and not record.dropped:
                     changes[name] = record.amended(dropped=True)
             elif self._starting and self._begins_afresh(name, record):
-                # Never before the last tick, which a slow clock would then send again.
+                # Not before the last tick, or a beat with a slow clock would send that again.
                 since = max(self.recall(entries[name]).since, record.since)
-                changes[name] = Record(record.rank + 1, since, sent=False, **self._clock())
-            elif self._starting and (record.zone, record.utc) != tuple(self._clock().values()):
-                changes[name] = record.amended(dropped=False, **self._clock())
+                changes[name] = Record(record.rank + 1, since, sent=False, **self._zone_settings())
+            elif self._starting and (record.zone, record.utc) != tuple(
+                self._zone_settings().values()
+            ):
+                changes[name] = record.amended(dropped=False, **self._zone_settings())
             elif record.dropped:
                 changes[name] = record.amended(dropped=False)
         self._starting = False
-        self.ledger.offer(changes)
+        self.ledger.merge(changes)
         return entries
 
     def next_record(self, entry: Entry, seen: Record) -> Record | None:
         # A beat that has yet to be replaced must not put its old time zone back.
-        known = seen if seen.utc is not None else replace(seen, **self._clock())
+        known = seen if seen.utc is not None else replace(seen, **self._zone_settings())
         return super().next_record(entry, known)
 
     def _begins_afresh(self, name: str, record: Record) -> bool:
-        clock = self._clock()
+        current = self._zone_settings()
         return (
             (record.dropped and name not in self._in_file)
-            or record.zone not in (None, clock["zone"])
-            or record.utc not in (None, clock["utc"])
+            or record.zone not in (None, current["zone"])
+            or record.utc not in (None, current["utc"])
         )
 
-    def _clock(self) -> dict[str, Any]:
+    def _zone_settings(self) -> dict[str, Any]:
         conf = self.app.conf
         return {"zone": str(conf.timezone) if conf.timezone else None, "utc": bool(conf.enable_utc)}

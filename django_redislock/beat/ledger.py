@@ -3,8 +3,9 @@
 Redis decides who sends a tick, but it can forget at any moment. So the script that
 changes a record also announces it, and subscriptions outlive a flush: when the hash is
 gone, each beat reads its subscription to the end, and then knows of every claim, even
-of one whose beat has died. A beat that has not listened throughout claims nothing until
-one that has vouches for the hash, or the others have had time to write theirs back.
+of one whose beat has died. A beat whose subscription had a gap may have missed a claim. It
+claims nothing until a beat without a gap has marked the hash as complete, or until a grace
+period has given the other beats time to write their records back.
 """
 
 from __future__ import annotations
@@ -24,16 +25,15 @@ from ..exceptions import LockUnavailable
 from ..utils.clock import monotonic
 from ..utils.threads import Daemon
 from .records import Record, field_of, parse_lines
-from .store import CLAIM, EXCHANGE, LOOK, Store
-from .subscription import Announcements
+from .store import CLAIM, EXCHANGE, POLL, Announcements, Store
 
 logger = logging.getLogger("django_redislock")
 
-LOOK_EVERY = 0.4
+POLL_EVERY = 0.4
 GRACE = 2.0  # for the other beats to reconnect and write back what they know
 EXCHANGE_EVERY = 60.0
 KEEP_FOR = 600  # a record that no beat wants is dropped after this many seconds
-_CLAIM_TRIES = 20  # each but the last met a new loss of data
+_CLAIM_TRIES = 20  # a claim is tried again only if Redis has lost its data meanwhile
 
 
 class Ledger:
@@ -44,17 +44,17 @@ class Ledger:
         self._mutex = threading.Lock()
         self._closed = threading.Event()
         self._watcher = Daemon("beat", self._watch)
-        self._subscription = Announcements()
+        self._announcements = Announcements()
         self._records: dict[str, Record] = {}
         self._wanted: Collection[str] = ()
         self._epoch = b""
         self._exchange_at = -math.inf
         self._sure_from = math.inf
-        self._server_time = 0  # in microseconds, at the last look
+        self._server_time = 0  # in microseconds, at the last poll
 
     @property
     def sure(self) -> bool:
-        """Whether this beat can be taken to know of every claim."""
+        """Whether this beat knows of every claim, or has waited out the grace period."""
         return monotonic() >= self._sure_from
 
     def get(self, name: str) -> Record | None:
@@ -71,13 +71,13 @@ class Ledger:
             self._catch_up()
             return self._server_time
 
-    def offer(self, records: Mapping[str, Record]) -> None:
-        """Share those that outrank the known ones. If Redis is away, it gets them later."""
+    def merge(self, records: Mapping[str, Record]) -> None:
+        """Store the records that outrank the known ones. If Redis is down, it gets them later."""
         with self._mutex:
             known = self._records
-            news = {n: r for n, r in records.items() if n not in known or r.rank > known[n].rank}
-            if news:
-                self._put(news)
+            newer = {n: r for n, r in records.items() if n not in known or r.rank > known[n].rank}
+            if newer:
+                self._put(newer)
                 self._catch_up()
 
     def claim(self, name: str, seen: Record, tick: Record) -> Record | None:
@@ -92,7 +92,7 @@ class Ledger:
             for _ in range(_CLAIM_TRIES):
                 if not self.sure or self._records.get(name) != seen:
                     break
-                line = self._swap(name, seen, claim, replicated=True)
+                line = self._compare_and_set(name, seen, claim, replicated=True)
                 if not line:
                     self._catch_up()
                 elif next(parse_lines([line]))[2] == claim:
@@ -103,22 +103,17 @@ class Ledger:
             return None
 
     def amend(self, name: str, seen: Record, record: Record) -> None:
-        """Like `offer`, at a cost that doesn't grow with the number of entries."""
+        """Like `merge`, at a cost that doesn't grow with the number of entries."""
         with self._mutex, contextlib.suppress(LockUnavailable):
             if self._records.get(name) == seen:
                 self._records[name] = record
-                if line := self._swap(name, seen, record):
+                if line := self._compare_and_set(name, seen, record):
                     self._learn([line])
 
     def give_back(self, name: str, claim: Record, seen: Record) -> None:
+        """Undo a claim whose tick was not sent, so that any beat can claim it again."""
         with contextlib.suppress(LockUnavailable):
-            self.offer({name: claim.undone(seen)})
-
-    def is_latest(self, name: str, record: Record) -> bool:
-        with self._mutex:
-            self._exchange_at = -math.inf
-            self._catch_up()
-            return self._records.get(name) == record
+            self.merge({name: claim.undone(seen)})
 
     def close(self) -> None:
         """Takes no mutex, because Celery calls this from a signal handler."""
@@ -126,19 +121,21 @@ class Ledger:
 
     def _watch(self) -> None:
         """Restore the records promptly, even while the scheduler sleeps or waits for a broker."""
-        while not self._closed.wait(LOOK_EVERY):
+        while not self._closed.wait(POLL_EVERY):
             try:
                 with self._mutex:
                     self._catch_up()
             except LockUnavailable as error:  # the scheduler reports it
-                logger.debug("Beat could not look at its state: %s", error)
+                logger.debug("Beat could not poll its state: %s", error)
             except Exception:
-                logger.exception("Beat could not look at its state.")
+                logger.exception("Beat could not poll its state.")
         with self._mutex:
-            self._subscription.close()
+            self._announcements.close()
 
-    def _swap(self, name: str, seen: Record, record: Record, replicated: bool = False) -> bytes:
-        """Compare and set. Returns the line that stands now, which is empty after a loss."""
+    def _compare_and_set(
+        self, name: str, seen: Record, record: Record, replicated: bool = False
+    ) -> bytes:
+        """Returns the line that Redis has now, which is empty if it has lost its data."""
 
         def request(server: Server) -> bytes:
             channel = self._store.channel(server, self._app)
@@ -153,25 +150,25 @@ class Ledger:
             line = self._store.request(request)
         finally:
             if not line:
-                self._exchange_at = -math.inf  # to find out what stands
+                self._exchange_at = -math.inf  # the next poll finds out what Redis has
         return line
 
     def _catch_up(self) -> None:
-        self._store.request(self._look)
+        self._store.request(self._poll)
 
-    def _look(self, server: Server) -> None:
-        self._learn(self._subscription.read())
-        self._server_time, epoch = self._store.run(server, LOOK)
-        if self._subscription.start(server, self._store.channel(server, self._app)):
-            self._doubt()
+    def _poll(self, server: Server) -> None:
+        self._learn(self._announcements.read())
+        self._server_time, epoch = self._store.run(server, POLL)
+        if self._announcements.start(server, self._store.channel(server, self._app)):
+            self._start_grace()
             self._exchange_at = -math.inf
-        if epoch != self._epoch or not self._subscription.open or monotonic() >= self._exchange_at:
+        if epoch != self._epoch or not self._announcements.open or monotonic() >= self._exchange_at:
             self._exchange(server)
 
     def _exchange(self, server: Server) -> None:
         self._renew_wanted()
-        mark = secrets.token_hex(8).encode()
-        args = [self._store.channel(server, self._app), mark, field_of(self._app)]
+        barrier = secrets.token_hex(8).encode()
+        args = [self._store.channel(server, self._app), barrier, field_of(self._app)]
         args.append(self._epoch if self.sure else b"")
         for name, record in self._records.items():
             args += field_of(self._app, name), record.encode()
@@ -179,14 +176,14 @@ class Ledger:
         self._exchange_at = monotonic() + EXCHANGE_EVERY if complete and announced else -math.inf
         self._learn(lines)
         if announced:
-            self._learn(self._subscription.read(until=mark))
-        if epoch != self._epoch and not (announced and self._subscription.open):
-            self._doubt()
+            self._learn(self._announcements.read(until=barrier))
+        if epoch != self._epoch and not (announced and self._announcements.open):
+            self._start_grace()
         if complete:
             self._sure_from = -math.inf
         self._epoch = epoch
 
-    def _doubt(self) -> None:
+    def _start_grace(self) -> None:
         self._sure_from = monotonic() + GRACE
 
     def _renew_wanted(self) -> None:
@@ -204,7 +201,7 @@ class Ledger:
         for _, name, record in parse_lines(lines):
             known = self._records.get(name)
             if known and record.rank > known.rank and record.claimant == self.id:
-                # Our own claim, whose reply never came. So its tick was not sent.
+                # This beat's own claim, whose reply was lost, so its tick was never sent.
                 self._put({name: record.undone(known)})
             elif not known or record.rank >= known.rank:
                 self._records[name] = record

@@ -10,9 +10,10 @@ from django.db import connections, transaction
 
 # For each setting of a connection: how to read it, how to set it, and its value while beat works.
 _LIMITS = {
+    # Seconds. MySQL's least is 1, and in a strict mode it refuses 0.
     "mysql": [
-        ("SELECT @@innodb_lock_wait_timeout", "SET innodb_lock_wait_timeout = %d", 0),
-        ("SELECT @@lock_wait_timeout", "SET lock_wait_timeout = %d", 0),
+        ("SELECT @@innodb_lock_wait_timeout", "SET innodb_lock_wait_timeout = %d", 1),
+        ("SELECT @@lock_wait_timeout", "SET lock_wait_timeout = %d", 1),
     ],
     # Milliseconds. SQLite has one lock for everything, which each commit holds for a moment.
     "sqlite": [("PRAGMA busy_timeout", "PRAGMA busy_timeout = %d", 20)],

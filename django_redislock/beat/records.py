@@ -26,7 +26,7 @@ def from_microseconds(microseconds: int) -> datetime:
 
 @dataclass(frozen=True)
 class Record:
-    """Of two records of an entry, the higher rank is the truth, wherever each was kept."""
+    """Of two records of an entry, the higher rank is the truth, wherever each was stored."""
 
     rank: int
     since: int  # the schedule counts from here, in microseconds by the writer's clock
@@ -36,7 +36,7 @@ class Record:
     claimant: str | None = None  # unique to one scheduler, which can so recognise its claim
     lead: float | None = None  # seconds by which the sender's clock was ahead of the server's
     row: int | None = None  # the primary key of the entry's row, if it has one
-    saved: bool = False  # whether the row has been given this, so that it now has the last word
+    saved: bool = False  # whether this is in the row, so that a later difference is an edit
     dropped: bool = False  # whether a beat has started without this `beat_schedule` entry
     zone: str | None = None  # Celery's `timezone` setting when the entry was last set up
     utc: bool | None = None  # and its `enable_utc`
@@ -44,13 +44,13 @@ class Record:
 
     @classmethod
     def of_run(cls, moment: datetime, runs: int) -> Record:
-        """A tick that a scheduler's own storage remembers. The latest one wins."""
+        """A tick that a schedule file or a row remembers. A later one outranks it."""
         since = to_microseconds(moment)
         return cls(since, since, True, runs)
 
     @classmethod
     def of_start(cls, moment: datetime) -> Record:
-        """Any tick outranks a start. The earliest start wins, so a new beat delays nothing."""
+        """Before an entry's first tick. The earliest start wins, so a new beat delays nothing."""
         since = to_microseconds(moment)
         return cls(-max(since, 1), since, False)
 
@@ -64,7 +64,7 @@ class Record:
         return self.amended(rank=rank, **tick, **changes)
 
     def undone(self, before: Record) -> Record:
-        """The tick was due by the claimant's clock, so other clocks need no correcting."""
+        """The record `before` this claim, ranked above it. Without `lead`, no beat puts it off."""
         return before.amended(rank=self.rank + _UNDO_STEP, lead=None, keep_until=self.keep_until)
 
     def encode(self) -> bytes:

@@ -35,7 +35,7 @@ class ModelEntry(schedulers.ModelEntry):  # type: ignore[misc]
         self.stored = replace(self._as_record(), row=model.pk, saved=True)
 
     def _as_record(self) -> Record:
-        if not self.stored_run or self.model.one_off:  # that one is enabled only until it is sent
+        if not self.stored_run or self.model.one_off:  # an enabled one-off is still to be sent
             return replace(Record.of_start(self.last_run_at), runs=self.total_run_count)
         run = Record.of_run(self.stored_run, self.total_run_count)
         # A time in the future is no tick, and must not outrank those that are to come.
@@ -55,7 +55,8 @@ class ModelEntry(schedulers.ModelEntry):  # type: ignore[misc]
             and row.start_time
             and to_microseconds(now) < to_microseconds(row.start_time)
         ):
-            # This wait ends at the first match. Asked sooner, the row is due at its start time.
+            # The base class waits for the first match, but would call the row due at its start
+            # time if it were asked again before that.
             self._not_before = now + timedelta(seconds=wait)
         return schedules.schedstate(due, wait)
 
@@ -106,29 +107,19 @@ def announce_change() -> None:
             PeriodicTasks.update_changed()
 
 
-def save_tick(name: str, record: Record) -> Record:
-    """Write a record's tick as a stock beat would. Returns the record that says it was done."""
+def save_tick(name: str, record: Record) -> tuple[Record, bool]:
+    """Write a record's tick as a stock beat would.
+
+    Returns the record marked as saved, and whether a one-off row was disabled.
+    """
     row = _read(_rows().filter(name=name) if record.row is None else _rows().filter(pk=record.row))
     if row is None:
-        return record.amended(saved=True, row=None)
-    fields = _after_tick(row, record) if _lacks(row, record) else {}
+        return record.amended(saved=True, row=None), False
+    fields = _after_tick(row, record) if _lacks_tick(row, record) else {}
     if fields and not update(_unchanged(row), **fields):
         raise OperationalError(f"The row of {name!r} changed while beat wrote it.")
     runs = fields.get("total_run_count", row.total_run_count)
-    return record.amended(saved=True, row=row.pk, runs=runs)
-
-
-def take_one_off(entry: ModelEntry, claim: Record) -> bool:
-    """False if the row was disabled or set up anew since it was read."""
-    row = entry.model
-    rows = _rows().filter(pk=row.pk, name=row.name, enabled=True, date_changed=row.date_changed)
-    return update(rows, **_after_tick(row, claim))
-
-
-def put_back_one_off(entry: ModelEntry, claim: Record) -> None:
-    row = entry.model
-    rows = _rows().filter(pk=row.pk, **_after_tick(row, claim))
-    update(rows, enabled=True, last_run_at=entry.stored_run, date_changed=row.date_changed)
+    return record.amended(saved=True, row=row.pk, runs=runs), bool(fields and row.one_off)
 
 
 def disable(entry: ModelEntry) -> None:
@@ -141,12 +132,12 @@ def disable(entry: ModelEntry) -> None:
     update(_rows().filter(pk=row.pk, enabled=True, **causes), enabled=False, **fields)
 
 
-def _lacks(row: Any, record: Record) -> bool:
+def _lacks_tick(row: Any, record: Record) -> bool:
     last_run = to_microseconds(row.last_run_at) if row.last_run_at else None
     if record.row is not None:
         return last_run is None or last_run < record.since or row.total_run_count < record.runs
-    # The first release and the other schedulers don't say which row a record is for, or
-    # whether it was written. So it counts only if it is a real tick, and later than the row.
+    # A record that 0.1 or another scheduler stored doesn't say which row it is for, or whether
+    # it was saved. So it counts only if it is a real tick, and later than the row's.
     changed = row.date_changed if settings.USE_TZ else timezone.make_aware(row.date_changed)
     is_later = record.since >= (last_run or to_microseconds(changed))
     return bool(record.sent_by and is_later and not row.one_off)

@@ -12,10 +12,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import redis
 from celery.beat import SchedulingError
+from kombu.exceptions import OperationalError
 
 from ..exceptions import LockMisconfigured, LockUnavailable
-from .failures import Outage, may_pass
+from ..utils.clock import monotonic
 from .ledger import Ledger
 from .records import Record, to_microseconds
 from .timing import Entry, due_in, in_zone_of, now_of
@@ -24,21 +26,25 @@ logger = logging.getLogger("django_redislock")
 
 _LONGEST_SLEEP = 5.0  # a tick that another beat gave back is noticed this soon
 _SLEEP_WITHOUT_REDIS = 0.5
-_SLEEP_IN_DOUBT = 0.1
+_SLEEP_DURING_GRACE = 0.1
 _PAUSE_WHEN_UNCONFIRMED = 1.0
-_LONGEST_RETRY_PAUSE = 8.0  # longer, so that a beat whose broker works gets its turn
-# Less is network delay. More is no drift, but a clock that was set, perhaps the server's.
+_LONGEST_RETRY_PAUSE = 8.0  # above _LONGEST_SLEEP, so a beat whose broker works gets a turn
+# Clock skew in this range is corrected. Less can't be told from network delay, and more
+# means that a clock was reset, which may be the server's.
 _SKEW_CORRECTED = (0.25, 10.0)
+_REMIND_EVERY = 60.0
+# redis-py's errors come from a result backend. kombu wraps the broker's.
+_TRANSIENT = (OperationalError, OSError, redis.ConnectionError, redis.TimeoutError)
 
 
 @dataclass
 class _Plan:
-    """What was worked out from one entry and one record, in seconds."""
+    """When to check an entry next, as worked out from its record. Times are in seconds."""
 
     entry: Entry = None
     record: Record | None = None
     skew: float = 0
-    ask_at: float = -math.inf
+    check_at: float = -math.inf
     retry_at: float = -math.inf
     retry_pause: float = 0
     reported: Record | None = None  # the latest claim whose failure was logged
@@ -46,11 +52,29 @@ class _Plan:
 
     @property
     def wake_at(self) -> float:
-        return max(self.ask_at, self.retry_at)
+        return max(self.check_at, self.retry_at)
 
 
 class _NotPublished(BaseException):
-    """No Exception, because Celery's `apply_entry` logs those and tells its caller nothing."""
+    """Not an Exception, which Celery's `apply_entry` would log and hide from its caller."""
+
+
+class Outage:
+    """Logs that a server can't be used, once a minute, and then that it is back."""
+
+    def __init__(self, began: str, ended: str, level: int = logging.ERROR) -> None:
+        self._began, self._ended, self._level = began, ended, level
+        self._reported_at: float | None = None
+
+    def report(self, error: Exception) -> None:
+        if self._reported_at is None or monotonic() - self._reported_at >= _REMIND_EVERY:
+            self._reported_at = monotonic()
+            logger.log(self._level, "%s %s", self._began, error)
+
+    def end(self) -> None:
+        if self._reported_at is not None:
+            self._reported_at = None
+            logger.warning(self._ended)
 
 
 class OncePerTickMixin:
@@ -67,7 +91,7 @@ class OncePerTickMixin:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._plans: dict[str, _Plan] = {}
-        self._offered: dict[str, Entry] = {}
+        self._merged: dict[str, Entry] = {}
         self._lead = 0.0
         self._sending = False
         self._redis_outage = Outage(
@@ -101,7 +125,7 @@ class OncePerTickMixin:
         entries = _by_name(self.schedule)
         for name, record in records.items():
             if entry := entries.get(name):
-                with contextlib.suppress(Exception):  # a faulty clock, which `_ask` reports
+                with contextlib.suppress(Exception):  # a faulty clock, which `_send_if_due` reports
                     entry.last_run_at = in_zone_of(entry, record.since)
                     entry.total_run_count = record.runs
         self.sync()  # type: ignore[attr-defined]
@@ -118,17 +142,8 @@ class OncePerTickMixin:
         """The record to claim for an entry that is due, or None to leave it for now."""
         return seen.claimed(now_of(entry), lead=round(self._lead, 3), row=None)
 
-    def take(self, name: str, entry: Entry, claim: Record) -> bool:
-        """Called between claim and publish, so it must not wait. False gives the tick back."""
-        self.remember({name: claim})
-        return True
-
     def finish(self, name: str, entry: Entry, claim: Record) -> None:
         """Called when a tick has been published, or never can be."""
-
-    def put_back(self, name: str, entry: Entry, record: Record) -> None:
-        """Undo `take`, after publishing failed."""
-        self.remember({name: record})
 
     def check_entry(self, entry: Entry) -> None:
         """Raise if an entry of `beat_schedule` can't be used."""
@@ -160,7 +175,7 @@ class OncePerTickMixin:
         try:
             return super().apply_async(*args, **kwargs)  # type: ignore[misc]
         except SchedulingError as error:
-            if self._sending and may_pass(error):
+            if self._sending and _is_transient(error):
                 raise _NotPublished(error) from error
             raise
 
@@ -176,33 +191,33 @@ class OncePerTickMixin:
         entries = _by_name(self.schedule)
         server_time = self.ledger.update(self.entry_names(entries))
         self._lead = self._now() - server_time / 1e6
-        loaded = [name for name, entry in entries.items() if entry is not self._offered.get(name)]
-        self.ledger.offer({name: self.recall(entries[name]) for name in loaded})
-        self._offered = entries
+        loaded = [name for name, entry in entries.items() if entry is not self._merged.get(name)]
+        self.ledger.merge({name: self.recall(entries[name]) for name in loaded})
+        self._merged = entries
         if not self.ledger.sure:
-            return _SLEEP_IN_DOUBT
+            return _SLEEP_DURING_GRACE
 
         self._plan(self.reconcile(entries))
         now = self._now()
         for name, plan in self._plans.items():
             if plan.record and plan.wake_at <= now:
-                self._ask(name, plan, plan.record)
+                self._send_if_due(name, plan, plan.record)
         wake_at = min((plan.wake_at for plan in self._plans.values()), default=math.inf)
         return max(0, wake_at - self._now())
 
     def _plan(self, entries: Mapping[str, Entry]) -> None:
         self._plans = {name: self._plans.get(name) or _Plan() for name in entries}
-        news = {}
+        changed = {}
         for name, plan in self._plans.items():
             if (record := self.ledger.get(name)) and record != plan.record:
-                news[name] = plan.record = record
-                plan.skew, plan.ask_at = self._skew_from(record), -math.inf
+                changed[name] = plan.record = record
+                plan.skew, plan.check_at = self._skew_from(record), -math.inf
             if entries[name] is not plan.entry:
-                plan.entry, plan.ask_at = entries[name], -math.inf
-        if news:
-            self.remember(news)
+                plan.entry, plan.check_at = entries[name], -math.inf
+        if changed:
+            self.remember(changed)
 
-    def _ask(self, name: str, plan: _Plan, seen: Record) -> None:
+    def _send_if_due(self, name: str, plan: _Plan, seen: Record) -> None:
         now = self._now()
         try:
             wait = min(due_in(self, plan.entry, seen, plan.skew), self.max_interval)
@@ -212,34 +227,33 @@ class OncePerTickMixin:
                 logger.exception("Beat can't work out when %r is due.", name)
             plan.fault, wait = repr(error), self.max_interval
         if wait > 0:
-            plan.ask_at = now + wait
+            plan.check_at = now + wait
             return
-        # First, because it waits for the broker, and a claim would keep other beats waiting too.
+        # Connect before claiming: a claim would hold up other beats while this waits for a broker.
         producer = self.producer
         if not (tick := self.next_record(plan.entry, seen)):
-            plan.ask_at = now + _PAUSE_WHEN_UNCONFIRMED
+            plan.check_at = now + _PAUSE_WHEN_UNCONFIRMED
             return
         with _shutdown_postponed():
             if claim := self.ledger.claim(name, seen, tick):
                 self._send(name, plan, seen, claim, producer)
 
     def _send(self, name: str, plan: _Plan, seen: Record, claim: Record, producer: Any) -> None:
-        taken = spent = False
+        sent = False
         try:
             self._sending = True
-            if taken := self.take(name, plan.entry, claim):
-                self.apply_entry(plan.entry, producer=producer)  # type: ignore[attr-defined]
-                spent = True
+            self.remember({name: claim})
+            self.apply_entry(plan.entry, producer=producer)  # type: ignore[attr-defined]
+            sent = True
         except _NotPublished as error:
             self._report_once_a_tick(name, plan, claim, error)
         finally:
             self._sending = False
-            if spent:
+            if sent:
                 plan.record, plan.skew, plan.retry_pause, plan.reported = claim, 0, 0, None
                 self.finish(name, plan.entry, claim)
             else:
-                if taken:
-                    self.put_back(name, plan.entry, seen)
+                self.remember({name: seen})
                 self.ledger.give_back(name, claim, seen)
                 plan.retry_pause = min(2 * plan.retry_pause or 1, _LONGEST_RETRY_PAUSE)
                 plan.retry_at = self._now() + plan.retry_pause
@@ -247,7 +261,7 @@ class OncePerTickMixin:
     def _report_once_a_tick(
         self, name: str, plan: _Plan, claim: Record, error: _NotPublished
     ) -> None:
-        """A broker that refuses one entry for good looks just like one that will recover."""
+        """Log one error for each tick, since a broker may refuse an entry for good."""
         level = logging.DEBUG
         if not plan.reported or due_in(self, plan.entry, plan.reported, 0) <= 0:
             level, plan.reported = logging.ERROR, claim
@@ -258,6 +272,14 @@ class OncePerTickMixin:
         """How far our clock is ahead of the sender's."""
         skew = 0 if record.lead is None else self._lead - record.lead
         return skew if _SKEW_CORRECTED[0] < abs(skew) <= _SKEW_CORRECTED[1] else 0
+
+
+def _is_transient(error: SchedulingError) -> bool:
+    """Whether publishing failed for a reason outside the entry, so that a retry can work."""
+    cause = error.__context__
+    while cause and not isinstance(cause, _TRANSIENT):
+        cause = cause.__context__
+    return cause is not None
 
 
 def record_name(name: Any) -> Any:

@@ -1,8 +1,9 @@
-"""Where beat's state is, and how its scripts get there."""
+"""Beat's state in Redis: where it is, how its scripts get there, and how changes are heard."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ..backends import get_backend
@@ -12,14 +13,19 @@ from ..backends.redis.servers.connection import Connection
 from ..backends.redis.servers.replicas import Replicas
 from ..backends.redis.servers.script import Script
 from ..backends.redis.servers.server import Server, try_twice
+from ..backends.redis.servers.subscriber import Refused, Subscriber
 from ..exceptions import LockUnavailable
 from ..utils.clock import monotonic
 from ..utils.coroutines import run_blocking
 from ..utils.text import to_bytes
 
+logger = logging.getLogger("django_redislock")
+
 T = TypeVar("T")
 
-LOOK = Script("beat/state", "beat/look")
+_RETRY_PAUSE_WHEN_REFUSED = 300.0
+
+POLL = Script("beat/state", "beat/poll")
 LIST = Script("beat/state", "beat/list")
 CLAIM = Script("beat/state", "beat/claim")
 EXCHANGE = Script("beat/state", "beat/exchange")
@@ -31,14 +37,14 @@ class Store:
         self._config = get_backend(using).config
         self.topology = servers_of(using)
         self._shard = self.topology.shard_for("beat")
-        # Ours comes first, since any key that starts with the prefix is taken for a lock.
+        # The key prefix comes last, because every key that starts with it is listed as a lock.
         self.key = b"redislock-beat:" + self._shard.prefix
 
     def channel(self, server: Server, app: str) -> bytes:
         return server.channels(self._config.key_prefix) + b"beat " + to_bytes(app)
 
     def request(self, request: Callable[[Server], T]) -> T:
-        """Make a request that is safe to repeat, as it is on a connection that proves dead."""
+        """The request must be safe to repeat: it is sent again if its connection proves dead."""
         return try_twice(lambda: self.topology.route(self._shard, request))
 
     def run(self, server: Server, script: Script, *args: bytes, replicated: bool = False) -> Any:
@@ -53,3 +59,53 @@ class Store:
             return reply
 
         return server.use(talk)
+
+
+class Announcements:
+    """A subscription to the changes of one app's records. While it is open, none is missed.
+
+    It needs no thread, because the socket buffers what has not been read.
+    """
+
+    def __init__(self) -> None:
+        self._server: Server | None = None
+        self._subscriber: Subscriber | None = None
+        self._retry_at = 0.0
+
+    @property
+    def open(self) -> bool:
+        return self._subscriber is not None
+
+    def start(self, server: Server, channel: bytes) -> bool:
+        """Listen on this server. True if that began just now, so that there was a gap."""
+        if server is self._server and (self.open or monotonic() < self._retry_at):
+            return False
+        self.close()
+        self._server = server
+        try:
+            self._subscriber = Subscriber(server.connect(), channel)
+        except Refused as error:
+            self._retry_at = monotonic() + _RETRY_PAUSE_WHEN_REFUSED
+            logger.warning("Beat will poll: %s", error)
+        except LockUnavailable as error:
+            logger.debug("Beat could not subscribe: %s", error)
+        return self.open
+
+    def read(self, until: bytes | None = None) -> Iterator[bytes]:
+        """The lines announced so far, or all of them up to the message with this barrier."""
+        timeout = self._server.timeout if self._server and until else 0
+        try:
+            while self._subscriber and (text := self._subscriber.read(timeout)) is not None:
+                barrier, *lines = text.split(b"\n")
+                yield from lines
+                if barrier == until:
+                    return
+        except LockUnavailable:
+            self.close()
+        if until:
+            self.close()
+
+    def close(self) -> None:
+        if self._subscriber:
+            self._subscriber.close()
+        self._subscriber = None

@@ -27,9 +27,9 @@ def in_zone_of(entry: Entry, moment: int) -> datetime:
 
 
 def due_in(scheduler: Any, entry: Entry, record: Record, skew: float) -> float:
-    """Seconds until the tick that follows `record`. `skew` is our lead over its sender's clock."""
-    # An interval is elapsed time, whoever's clock it began on. Other schedules name times
-    # of day, and there the sender's clock says which of them it meant.
+    """Seconds until the tick after `record`, whose sender's clock is `skew` behind ours."""
+    # An interval is elapsed time, so its start is converted to our clock. Other schedules name
+    # times of day, and converting could make the one that was just sent look unsent.
     elapsed = isinstance(entry.schedule, schedules.schedule) and not entry.schedule.relative
     since = record.since + (round(skew * _SECOND) if elapsed and record.sent else 0)
     now = now_of(entry)
@@ -40,7 +40,7 @@ def due_in(scheduler: Any, entry: Entry, record: Record, skew: float) -> float:
     # run, and Celery 5.5's in the hour that repeats. They get the pause that they ask for.
     always_due = elapsed and from_microseconds(since).astimezone(scheduler.app.timezone).fold
     if record.sent and not always_due:
-        with contextlib.suppress(Exception):  # no stock beat asks about a run in the future
+        with contextlib.suppress(Exception):  # a schedule need not accept a future last run
             always_due = _is_due_since(scheduler, entry, now + _SECOND)[0]
     if not always_due:
         return 0

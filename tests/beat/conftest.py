@@ -1,3 +1,4 @@
+import secrets
 import time
 
 import pytest
@@ -7,7 +8,8 @@ from django.apps import apps
 from django_redislock.beat import ledger
 from django_redislock.beat.records import to_microseconds
 
-from ..support.postgres import create_tables, default_database
+from ..support.mariadb import mariadb
+from ..support.postgres import create_tables, default_database, postgres
 from . import clocks
 from .programs import Site
 from .simulation import OURS, World
@@ -21,8 +23,8 @@ def kind(request):
 @pytest.fixture
 def simulation(kind, tmp_path, monkeypatch, transactional_db):
     """A `World` on whichever Redis the test sets up."""
-    # No look in the background, so that the test decides who sees Redis when.
-    monkeypatch.setattr(ledger, "LOOK_EVERY", 3600)
+    # No poll in the background, so that the test decides who sees Redis when.
+    monkeypatch.setattr(ledger, "POLL_EVERY", 3600)
     monkeypatch.setattr(ledger, "GRACE", 0.01)
     world = World(kind, tmp_path)
     clocks.install(world.now, monkeypatch.setattr)
@@ -38,13 +40,39 @@ def simulation(kind, tmp_path, monkeypatch, transactional_db):
 
 
 @pytest.fixture
-def world(server, simulation):
-    return simulation
+def world(server, simulation, vendor, request):
+    if vendor:
+        request.getfixturevalue("database")
+    yield simulation
+    simulation.stop_beats()  # while their database is still there
+
+
+@pytest.fixture(scope="module")
+def postgresql():
+    with postgres() as entry:
+        yield entry
+
+
+@pytest.fixture(scope="module")
+def strict_mariadb():
+    with mariadb() as entry:
+        yield {**entry, "OPTIONS": {"init_command": "SET sql_mode = 'TRADITIONAL'"}}
 
 
 @pytest.fixture
-def empty_database(tmp_path):
+def vendor():
+    """The fixture that gives a database server. Parametrize it to use one."""
+    return None
+
+
+@pytest.fixture
+def empty_database(vendor, request, tmp_path, django_db_blocker):
     """An entry for DATABASES that real beats can share."""
+    if vendor:
+        entry, name = request.getfixturevalue(vendor), f"beat_{secrets.token_hex(4)}"
+        with django_db_blocker.unblock(), default_database(entry) as connection:
+            connection.cursor().execute(f"CREATE DATABASE {name}")
+        return {**entry, "NAME": name}
     options = {
         "timeout": 120,
         "transaction_mode": "IMMEDIATE",

@@ -7,6 +7,7 @@ import time
 from datetime import datetime, timedelta, timezone
 
 import django
+import pymysql
 from celery import Celery, shared_task
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.schedules import crontab
@@ -18,6 +19,7 @@ from django_redislock.beat import ledger
 
 from ..support.board import await_go, board, report, work
 
+pymysql.install_as_MySQLdb()
 django.setup()
 
 from . import clocks  # noqa: E402
@@ -39,6 +41,7 @@ def cron_now():
 
 
 if hasattr(settings, "ENTRIES"):
+    report("started", package=ledger.__file__)
     ledger.GRACE = getattr(settings, "GRACE", ledger.GRACE)
     clocks.install(lambda: datetime.now(timezone.utc) + skew)
     crontab.now = lambda self: cron_now().astimezone(self.tz)

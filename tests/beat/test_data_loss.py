@@ -141,7 +141,7 @@ def test_a_beat_with_an_old_file_waits_for_the_others_after_a_loss(world, monkey
 
 @file_only
 def test_a_sleeping_beat_restores_the_state(world, server, monkeypatch):
-    monkeypatch.setattr(ledger, "LOOK_EVERY", 0.02)
+    monkeypatch.setattr(ledger, "POLL_EVERY", 0.02)
     world.start_beats(1, ENTRIES)
     world.run(30, step=30)
     before = list_ticks()

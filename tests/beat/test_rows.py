@@ -14,7 +14,12 @@ from ..support.waiting import wait_until
 from .rows import add, add_one_off, admin_action, cron, edit, every, stored
 from .simulation import DAY, HOUR, STOCK
 
-pytestmark = pytest.mark.parametrize("kind", ["database"])
+pytestmark = [
+    pytest.mark.parametrize("kind", ["database"]),
+    pytest.mark.parametrize(
+        "vendor", [None, pytest.param("strict_mariadb", marks=pytest.mark.slow)]
+    ),
+]
 
 
 def refuse(*args, **kwargs):

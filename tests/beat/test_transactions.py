@@ -1,6 +1,5 @@
-"""Two real beats on PostgreSQL, beside an application's transactions and through an outage."""
+"""Real beats on database servers, beside an application's transactions and through an outage."""
 
-import secrets
 from datetime import timedelta
 
 import psycopg
@@ -9,35 +8,19 @@ from django.db import connection, transaction
 from django.utils import timezone
 from django_celery_beat.models import PeriodicTask, PeriodicTasks
 
-from ..support.postgres import postgres
 from ..support.waiting import wait_until
 from .programs import gaps
 from .rows import add_one_off_now, every, stored
 from .simulation import DAY
 
-pytestmark = pytest.mark.parametrize("kind", ["database"])
+pytestmark = [pytest.mark.parametrize("kind", ["database"]), pytest.mark.slow]
+on_either_server = pytest.mark.parametrize("vendor", ["postgresql", "strict_mariadb"])
 
 ENTRIES = {"held": 1, "other": 1}
 
 
-@pytest.fixture(scope="module")
-def administrator():
-    with postgres() as entry:
-        address = {"host": entry["HOST"], "port": entry["PORT"], "user": entry["USER"]}
-        with psycopg.connect(**address, dbname=entry["NAME"], autocommit=True) as client:
-            yield entry, client
-
-
 @pytest.fixture
-def empty_database(administrator):
-    entry, client = administrator
-    name = f"beat_{secrets.token_hex(4)}"
-    client.execute(f"CREATE DATABASE {name}")
-    return {**entry, "NAME": name}
-
-
-@pytest.fixture
-def beats(site):
+def beats(site, vendor):
     beats = site.start_beats("ab", ENTRIES, GRACE=0.2)
     site.await_events("sent held")
     return beats
@@ -56,6 +39,7 @@ def each_was_sent_once_and_counted(site, beats):
     assert [beat.poll() for beat in beats] == [None] * len(beats)
 
 
+@on_either_server
 def test_an_open_transaction_that_saved_a_row_stops_nothing(site, beats):
     with transaction.atomic():
         add_one_off_now("free", delay=1)
@@ -76,14 +60,18 @@ def test_an_open_transaction_that_saved_a_row_stops_nothing(site, beats):
     assert [len(site.events(f"sent {name}")) for name in ("free", "locked")] == [1, 1]
 
 
+@on_either_server
 def test_nor_does_one_that_locks_whole_tables(site, beats):
     for model in (PeriodicTask, PeriodicTasks):
+        mode = "WRITE" if connection.vendor == "mysql" else "IN ACCESS EXCLUSIVE MODE"
         with transaction.atomic(), connection.cursor() as cursor:
-            cursor.execute(f"LOCK TABLE {model._meta.db_table} IN ACCESS EXCLUSIVE MODE")
+            cursor.execute(f"LOCK TABLE {model._meta.db_table} {mode}")
             all_go_on(site)
+        connection.close()  # MariaDB's table locks outlast the transaction
     each_was_sent_once_and_counted(site, beats)
 
 
+@on_either_server
 def test_a_change_counts_from_its_commit_and_once(site, beats):
     row = add_one_off_now("daily", delay=3600)
     daily = every(DAY)
@@ -98,8 +86,13 @@ def test_a_change_counts_from_its_commit_and_once(site, beats):
     assert len(site.events("sent daily")) == 1
 
 
-def test_beats_live_through_an_outage_even_at_their_start(site, beats, administrator, database):
-    name, (_, client) = database["NAME"], administrator
+@pytest.mark.parametrize("vendor", ["postgresql"])
+def test_beats_live_through_an_outage_even_at_their_start(site, beats, database, cleanup):
+    name, address = (
+        database["NAME"],
+        {key.lower(): database[key] for key in ("HOST", "PORT", "USER")},
+    )
+    client = cleanup.enter_context(psycopg.connect(**address, dbname="postgres", autocommit=True))
     connection.close()
     client.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
     client.execute(

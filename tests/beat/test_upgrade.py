@@ -1,4 +1,4 @@
-"""Real beats take over from the first release's, and run beside them."""
+"""Real beats run beside the previous release's, and read what any release has stored."""
 
 import pytest
 from django.core.cache import cache
@@ -26,10 +26,10 @@ def await_tick_from(site, beat):
     wait_until(sent, 60)
 
 
-def test_a_rolling_deploy_repeats_no_tick(site, kind, server):
-    [old] = site.start_beats(["old"], ENTRIES, code=release("0.1"), GRACE=0.2)
+def test_a_rolling_deploy_repeats_no_tick(site, kind):
+    [old] = site.start_beats(["old"], ENTRIES, code=release("0.2"), GRACE=0.2)
     await_tick_from(site, old)
-    assert b'"saved"' not in b"".join(server.client.hvals("redislock-beat:lock:"))
+    assert str(release("0.2")) in site.await_events("started")[0]["package"]
     [new] = site.start_beats(["new"], ENTRIES, GRACE=0.2)
     if kind == "database":
         for name in ONE_OFFS:
@@ -54,12 +54,12 @@ def test_a_rolling_deploy_repeats_no_tick(site, kind, server):
 
 
 @pytest.mark.parametrize("kind", ["database"])
-def test_the_first_release_leaves_a_one_off_task_that_is_being_published(site):
+def test_the_previous_release_leaves_a_one_off_task_that_is_being_published(site):
     site.broker.client.set("slow broker", "")
     add_one_off_now("once")
     new = site.start_beat("new", {}, GRACE=0)
     site.await_events("publishing")
-    site.start_beat("old", {"job": PERIOD}, code=release("0.1"), GRACE=0)
+    site.start_beat("old", {"job": PERIOD}, code=release("0.2"), GRACE=0)
     site.await_events("sent job")
     assert site.events("sent once") == []
     site.let_go("publish")
