@@ -1,9 +1,8 @@
 """Distributed locks for Django, on the django-redis connection."""
 
-from .api.lease import Lease
+from .api.lease import Lease, current_lease
 from .api.lock import Lock, aresume, distributed_lock, resume
 from .api.names import lock_name
-from .api.scopes import current_lease
 from .backends.info import HolderInfo, LockInfo, WaiterInfo
 from .exceptions import (
     InvalidLock,

@@ -3,6 +3,7 @@ from django.core import checks
 from django.utils.translation import gettext_lazy as _
 
 from .checks import check_deployment, check_settings
+from .orm.atomic import wrap_again_once_all_apps_are_ready
 
 
 class RedisLockConfig(AppConfig):
@@ -13,3 +14,4 @@ class RedisLockConfig(AppConfig):
     def ready(self) -> None:
         checks.register(check_settings, "redislock")
         checks.register(check_deployment, "redislock", deploy=True)
+        wrap_again_once_all_apps_are_ready()

@@ -8,7 +8,7 @@ from django.db import connections, transaction
 from django.db.models import Q, QuerySet
 
 from .api.lease import Lease
-from .api.scopes import open_scopes
+from .api.scope import open_scopes
 from .exceptions import InvalidLock, LockLost
 
 
@@ -51,7 +51,9 @@ def _take_lease(queryset: QuerySet[Any], values: dict[str, Any]) -> Lease:
             return given
         if given is not None:
             raise InvalidLock(f"lease must be a Lease, not {given!r}.")
-    leases = {lease.fence: lease for scope in open_scopes() if (lease := scope.lease)}
+    leases: dict[int, Lease] = {
+        lease.fence: lease for scope in open_scopes() if (lease := scope.lease)
+    }
     if not leases:
         raise InvalidLock(
             "fenced_update() works only inside a distributed_lock scope, or with lease=."

@@ -11,7 +11,7 @@ from typing import Any
 from django.db import connections
 from django.dispatch import Signal
 
-from .utils.threads import THREAD_PREFIX
+from .utils.threads import is_ours
 
 lock_acquired = Signal()  # key, label, id, fence, waited
 lock_released = Signal()  # key, label, id, fence, waited, held
@@ -22,7 +22,8 @@ lock_force_released = Signal()  # holder, by
 
 
 def send(signal: Signal, **details: Any) -> None:
-    if signal.send_robust(None, **details) and (
-        threading.current_thread().name.startswith(THREAD_PREFIX)
-    ):
-        connections.close_all()  # no request ever ends on our threads
+    try:
+        signal.send_robust(None, **details)
+    finally:
+        if signal.receivers and is_ours(threading.current_thread()):
+            connections.close_all()  # no request ever ends on our threads

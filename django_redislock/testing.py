@@ -11,18 +11,19 @@ from django.db.models import Model
 from django.test import override_settings
 
 from . import conf
-from .api.lease import Lease, tenure_of
+from .api.lease import Lease, current_lease, state_of
 from .api.names import check_names, in_namespace
 from .api.options import check_options
-from .api.scopes import current_lease
+from .api.state import LeaseState
 from .backends import get_backend
 from .backends.messages import Terms
 from .backends.redis import RedisBackend
 from .backends.redis.servers.topology import FixedServers, Topology
-from .core.group import Group
 from .core.hold import Hold
 from .core.ports import BLOCKING, run_blocking
+from .core.process import keeper_of
 from .exceptions import InvalidLock, LockMisconfigured
+from .orm.transaction import FAILED
 from .utils.clock import monotonic
 
 __all__ = ["FakeBackend", "fake_locks", "held_elsewhere", "lose_lease"]
@@ -66,17 +67,16 @@ def held_elsewhere(
     using: str = "default",
 ) -> Iterator[None]:
     """Hold locks as another process would: nothing re-enters them, and no signal is sent."""
-    mode = check_options(None, 0, "raise", None, None, False, shared, limit, using).mode
+    options = check_options(shared=shared, limit=limit, using=using)
     backend = get_backend(using)
-    holds = Group(
-        Hold(backend, name, Terms(mode, backend.config.ttl, "elsewhere"))
-        for name in in_namespace(check_names(key), backend.config)
-    )
+    terms = Terms(options.mode, backend.config.ttl, "elsewhere")
+    names = in_namespace(check_names(key), backend.config)
+    state = LeaseState([Hold(keeper_of(backend), name, terms) for name in names], options)
     try:
-        run_blocking(holds.take(monotonic(), BLOCKING))
+        run_blocking(state.take(monotonic(), BLOCKING))
         yield
     finally:
-        run_blocking(holds.release_unused(BLOCKING))
+        run_blocking(state.end(FAILED, BLOCKING))
 
 
 def lose_lease(lease: Lease | None = None) -> None:
@@ -86,5 +86,6 @@ def lose_lease(lease: Lease | None = None) -> None:
         raise InvalidLock("There is no current lease. Call this inside a scope, or pass a lease.")
     if not isinstance(lease, Lease):
         raise InvalidLock(f"lose_lease() takes a Lease, or nothing, not {lease!r}.")
-    for hold in tenure_of(lease).holds:
+    for hold in state_of(lease).holds:
         hold.lose()
+        hold.keeper.backend.force_release(hold.name, hold.ticket.id)

@@ -19,8 +19,9 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from .async_scope import AsyncScope
 from .runners import current_runner
-from .scopes import AsyncScope, Scope, open_scopes
+from .scope import Scope, open_scopes
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Scope)
@@ -29,7 +30,7 @@ _STACK_ENTRIES = ("enter_context", "enter_async_context")
 
 
 class _Block:
-    """Only its exit refers to this."""
+    """What one lookup of `__exit__` knows. Only the callable that the lookup gave refers to it."""
 
     __slots__ = ("manager", "scope", "watch")
 
@@ -69,8 +70,10 @@ def _begin(manager: ContextManager[Any], scope: S) -> S:
     ):
         _unpaired.setdefault(manager, []).append(scope)
         return scope
-    # When the collector finds a suspended generator, this reference is garbage too, and so
-    # stays silent while the generator cleans up. An ExitStack has no such last word.
+    # Python calls a weak reference's callback only if the reference itself is not garbage. If a
+    # suspended generator is collected, it must not be called: the generator's `finally` blocks
+    # are still to run, under the lock. So only the block keeps it. An ExitStack that is collected
+    # runs no exit, so there the scope keeps it too.
     block.watch = weakref.ref(exit, scope.abandon)
     if block.manager is None:
         scope.watch = block.watch
@@ -83,12 +86,13 @@ _unpaired: dict[ContextManager[Any], list[Any]] = {}
 
 
 def _scope_of(block: _Block, manager: ContextManager[Any]) -> Any:
-    if block.scope:
-        return block.scope
+    if scope := block.scope:
+        block.scope = None  # the exit may be kept, and used again after an entry by hand
+        return scope
     scopes, runner = _unpaired.get(manager, []), current_runner()
     ours = (
         [scope for scope in open_scopes() if scope in scopes][:1]
-        or [scope for scope in scopes if scope.runner == runner]
+        or [scope for scope in scopes if scope.runner is runner]
         or scopes
     )
     if not ours:
@@ -112,7 +116,7 @@ def _exit(block: _Block, manager: ContextManager[Any], kind: Any, error: Any, tr
     try:
         scope.exit(error)
     finally:
-        if scope.tenure:
+        if scope.state:
             scope.abandon()
         scope.watch = block.watch = None
 

@@ -17,7 +17,13 @@ logger = logging.getLogger("django_redislock")
 
 
 @contextlib.contextmanager
-def print_each_problem_once(options: Options) -> Iterator[None]:
+def running_a_command(options: Options) -> Iterator[None]:
+    with unwind_on_sigterm(), _print_each_problem_once(options):
+        yield
+
+
+@contextlib.contextmanager
+def _print_each_problem_once(options: Options) -> Iterator[None]:
     """With no handler, logging prints a loss, and then Django prints it again as `LockLost`."""
     if logger.hasHandlers() or options.on_lost == "log":
         yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from django.core import signing
 
@@ -12,9 +12,7 @@ from ..exceptions import LockLost
 from ..utils.clock import monotonic
 from .names import Names
 from .options import Options
-
-if TYPE_CHECKING:
-    from .tenure import Tenure
+from .state import LeaseState
 
 _FORMAT = 1
 # Only a checksum, so that the processes need not share SECRET_KEY. What makes a token
@@ -29,19 +27,23 @@ class HandOver(NamedTuple):
     key: str
     proof: str
 
+    @property
+    def adopts(self) -> list[tuple[str, str]]:
+        return [(id_, self.proof) for id_ in self.ids]
 
-def write_token(tenure: Tenure, within: float) -> str:
+
+def write_token(state: LeaseState, within: float) -> str:
     """The resumed lease has the sender's options, and what is left of its `min_hold`."""
-    holds, options = tenure.holds, tenure.options
+    holds, options = state.holds, state.options
     fields = {
         "format": _FORMAT,
         "secret": secrets.token_urlsafe(16),
         "names": [hold.name for hold in holds],
-        "ids": [hold.id for hold in holds],
-        "key": holds[0].terms.key,
-        "mode": holds[0].terms.mode,
+        "ids": [hold.ticket.id for hold in holds],
+        "key": holds[0].ticket.terms.key,
+        "mode": holds[0].ticket.terms.mode,
         "within": within,
-        "min_hold": max(tenure.granted_at + tenure.min_hold - monotonic(), 0),
+        "min_hold": max(holds[0].ticket.granted_at + state.min_hold - monotonic(), 0),
         **{name: getattr(options, name) for name in _OPTIONS},
     }
     return _SIGNER.sign_object(fields, compress=len(holds) > 1)  # slower than a round trip

@@ -1,4 +1,4 @@
-"""What a caller holds."""
+"""What a caller holds: the public face of a `LeaseState`."""
 
 from __future__ import annotations
 
@@ -8,47 +8,56 @@ import sys
 from ..core.ports import ASYNC, BLOCKING, run_blocking
 from ..exceptions import InvalidLock, LockLost
 from ..utils.durations import SHORTEST_LEASE, Duration, to_seconds
+from .async_scope import AsyncScope
 from .blocks import ContextManager
+from .endings import can_end_on_loop, end_here, end_in_orm_thread, end_on_loop
 from .handover import proof_of, write_token
 from .runners import on_event_loop
-from .scopes import AsyncScope, Scope
-from .tenure import Tenure
+from .scope import Scope, first_open, innermost
+from .state import LeaseState
+
+
+def current_lease() -> Lease | None:
+    """The lease of the innermost scope, or None outside any."""
+    scope = first_open(innermost.get())
+    return scope.lease if scope else None
 
 
 class Lease(ContextManager["Lease"]):
     """One acquisition of a lock, or of several taken together.
 
-    In `with` or `async with`, it opens a scope, and is released at the end of it.
+    In `with` or `async with`, it opens a scope, and is released at the end of it. If it
+    has a scope already, it re-enters.
     """
 
-    __slots__ = ("__weakref__", "_earlier_error", "_tenure")
+    __slots__ = ("__weakref__", "_earlier_error", "_state")
 
-    def __init__(self, tenure: Tenure) -> None:
-        self._tenure = tenure
+    def __init__(self, state: LeaseState) -> None:
+        self._state = state
         self._earlier_error = sys.exc_info()[1]
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(hold.name for hold in self._tenure.holds)
+        return tuple(hold.name for hold in self._state.holds)
 
     @property
     def name(self) -> str:
-        return self._tenure.name
+        return self._state.name
 
     @property
     def id(self) -> str:
         """Unique to this acquisition. For an exclusive lock, it is the key's value."""
-        return self._tenure.holds[0].id
+        return self._state.holds[0].ticket.id
 
     @property
     def fence(self) -> int:
         """Rises with every grant of a name, also across data loss."""
-        return self._tenure.fence
+        return self._state.fence
 
     @property
     def lost(self) -> bool:
         """Whether someone else may have been given the lock. Makes no call to Redis."""
-        return self._tenure.lost
+        return self._state.lost
 
     def check(self) -> None:
         """Raise `LockLost` unless the lock is still held.
@@ -56,16 +65,16 @@ class Lease(ContextManager["Lease"]):
         After a break in contact, it waits for Redis's answer or the end of the lease.
         On an event loop it can't wait, and raises only for a known loss: use `acheck()`.
         """
-        tenure = self._tenure
-        if not (tenure.sure and tenure.running):
-            if tenure.running and not on_event_loop():
-                run_blocking(tenure.confirm(BLOCKING))
+        state = self._state
+        if not (state.sure and state.running):
+            if state.running and not on_event_loop():
+                run_blocking(state.confirm(BLOCKING))
             self._raise_unless_held()
 
     async def acheck(self) -> None:
         """`check()` for async code."""
-        if self._tenure.running:
-            await self._tenure.confirm(ASYNC)
+        if self._state.running:
+            await self._state.confirm(ASYNC)
         self._raise_unless_held()
 
     def release(self) -> None:
@@ -73,34 +82,19 @@ class Lease(ContextManager["Lease"]):
 
         Raises `LockLost` if it was lost, unless an exception from the work is on its way.
         """
-        tenure, succeeded = self._tenure, self._work_succeeded()
-        tenure.scoped = False
-        if tenure.end(succeeded) and succeeded:
-            raise tenure.loss()
+        self._release(self._work_succeeded())
 
     async def arelease(self) -> None:
         await self._arelease(self._work_succeeded())
 
-    async def _arelease(self, succeeded: bool) -> None:
-        tenure = self._tenure
-        tenure.scoped = False
-        if succeeded and not tenure.needs_orm_thread:
-            lost = await tenure.end_on_loop()
-        else:
-            lost = await asyncio.shield(tenure.end_after_orm_work(succeeded))
-        if lost and succeeded:
-            raise tenure.loss()
-
     def hand_over(self, *, within: Duration) -> str:
         """End this lease, and keep the lock taken for whoever calls `resume(token)` in time.
 
-        Inside a transaction, the lock is handed over by the commit and freed by a rollback.
+        Inside a transaction, the lock is handed over after the commit and freed by a rollback.
         """
         self.check()
         token = self._prepare_hand_over(within)
-        self._tenure.scoped = False
-        if self._tenure.end(succeeded=True):
-            raise self._tenure.loss()
+        self._release(succeeded=True)
         return token
 
     async def ahand_over(self, *, within: Duration) -> str:
@@ -109,38 +103,54 @@ class Lease(ContextManager["Lease"]):
         await self._arelease(succeeded=True)
         return token
 
+    def __repr__(self) -> str:
+        state = "lost" if self.lost else "held" if self._state.running else "released"
+        return f"<Lease {self.name!r} fence={self.fence} {state}>"
+
+    def _release(self, succeeded: bool) -> None:
+        if end_here(self._state, succeeded) and succeeded:
+            raise self._state.loss()
+
+    async def _arelease(self, succeeded: bool) -> None:
+        state = self._state
+        if succeeded and can_end_on_loop(state):
+            lost = await end_on_loop(state)
+        else:
+            lost = await asyncio.shield(end_in_orm_thread(state, succeeded))
+        if lost and succeeded:
+            raise state.loss()
+
     def _prepare_hand_over(self, within: Duration) -> str:
-        tenure, seconds = self._tenure, to_seconds("within", within, least=SHORTEST_LEASE)
-        if len({hold.terms.mode for hold in tenure.holds}) > 1:
+        state, seconds = self._state, to_seconds("within", within, least=SHORTEST_LEASE)
+        if len({hold.ticket.terms.mode for hold in state.holds}) > 1:
             raise InvalidLock(
                 f"An enclosing scope holds part of {self.name!r} in another mode, so it can't be "
                 "handed over. Take all its names in one mode.",
                 name=self.name,
             )
-        token = write_token(tenure, seconds)
-        tenure.min_hold, tenure.transit = 0, (seconds, proof_of(token))
+        token = write_token(state, seconds)
+        state.hand_over_at_end(seconds, proof_of(token))
         return token
 
-    def __repr__(self) -> str:
-        state = "lost" if self.lost else "held" if self._tenure.running else "released"
-        return f"<Lease {self.name!r} fence={self.fence} {state}>"
-
     def _open(self, scope: Scope) -> Lease:
-        scope.tenure = self._tenure
-        self._refuse_a_dead_lease()
-        return scope.open(self)
+        state = self._state
+        if state.has_scope and state.running:
+            scope.state = state.reenter()
+        else:
+            scope.state, scope.took_its_lease = state, False
+            state.bind_to_scope()
+        if state.options.on_lost == "raise" or not state.running:
+            self._raise_unless_held()
+        scope.open(self)
+        return self
 
     async def _aopen(self, scope: AsyncScope) -> Lease:
         return self._open(scope)
 
-    def _refuse_a_dead_lease(self) -> None:
-        if self._tenure.options.on_lost == "raise" or not self._tenure.running:
-            self._raise_unless_held()
-
     def _raise_unless_held(self) -> None:
-        if self._tenure.lost:
-            raise self._tenure.loss()
-        if not self._tenure.running:
+        if self._state.lost:
+            raise self._state.loss()
+        if not self._state.running:
             raise LockLost(f"Lock {self.name!r} has already been released.", name=self.name)
 
     def _work_succeeded(self) -> bool:
@@ -151,6 +161,6 @@ class Lease(ContextManager["Lease"]):
         return earlier is error
 
 
-def tenure_of(lease: Lease) -> Tenure:
+def state_of(lease: Lease) -> LeaseState:
     """For this package alone."""
-    return lease._tenure
+    return lease._state

@@ -11,15 +11,17 @@ from ..backends import get_backend
 from ..core.ports import ASYNC, BLOCKING, Port, run_blocking
 from ..exceptions import InvalidLock, LockBusy
 from ..utils.durations import Duration
-from .acquisition import acquire
+from .acquire import acquire
+from .async_scope import AsyncScope
 from .blocks import ContextManager
-from .decorator import Key, decorate, refuse_a_task
+from .call import Call, Key
+from .decorator import decorate, refuse_a_task
 from .handover import read_token
 from .labels import call_site, label_for
 from .lease import Lease
 from .names import Names, check_names, in_namespace
-from .options import OnBusy, OnLost, Options, check_options, known_options
-from .scopes import AsyncScope, Scope
+from .options import OnBusy, OnLost, OnUnavailable, Options, check_options, remembered_options
+from .scope import Scope
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 Keys = str | Model | Collection[str | Model]
@@ -42,6 +44,7 @@ def distributed_lock(
     on_lost: OnLost = "raise",
     fenced: bool | str = False,
     stuck_after: Duration | None = None,
+    on_unavailable: OnUnavailable = "raise",
 ) -> Lock:
     """Describe a lock, for use as a decorator, in `with` or `async with`, or by `acquire()`.
 
@@ -50,6 +53,7 @@ def distributed_lock(
     ttl: the lease, renewed while held. A crashed holder blocks others this long.
     wait: how long to queue. 0 tries once, and `math.inf` waits without end.
     on_busy: for a decorator, "raise", "skip", or a callable that supplies the result.
+        On a task, "retry" sends it again for later.
     min_hold: after success, the lock stays taken until this long after it was acquired.
     max_hold: the lease ends this long after it was acquired.
     until_commit: keep the lock until the enclosing transaction ends.
@@ -59,26 +63,18 @@ def distributed_lock(
     on_lost: "raise", or "log" to let the work go on, and write, after the lease is lost.
     fenced: True or a database's alias, which then refuses an overtaken holder's commits.
     stuck_after: when the holder is listed as stuck. `math.inf` suits a leader.
+    on_unavailable: "raise", or "run" to go ahead without the lock when Redis is down, on a
+        lease that is lost from the start. It implies on_lost="log".
     """
     if key is None or isinstance(key, type):
         raise InvalidLock(_NO_KEY)
-    return Lock(
-        key if callable(key) else check_names(key),
-        (check_options if callable(on_busy) else known_options)(  # a closure may hold anything
-            ttl,
-            wait,
-            on_busy,
-            min_hold,
-            max_hold,
-            until_commit,
-            shared,
-            limit,
-            using,
-            on_lost,
-            fenced,
-            stuck_after,
-        ),
-    )
+    given = (ttl, wait, on_busy, min_hold, max_hold, until_commit, shared, limit, using)
+    more = (on_lost, fenced, stuck_after, on_unavailable)
+    try:  # a closure is not remembered, since it may hold anything
+        options = (check_options if callable(on_busy) else remembered_options)(*given, *more)
+    except TypeError:  # one can't be hashed
+        options = check_options(*given, *more)
+    return Lock(key if callable(key) else check_names(key), options)
 
 
 class Lock(ContextManager[Lease]):
@@ -98,7 +94,7 @@ class Lock(ContextManager[Lease]):
             refuse_a_task(target)
             # A bare @distributed_lock took the function for its key, and this is a call of it.
             raise InvalidLock(_NO_KEY if callable(self._key) else "Only a function can be locked.")
-        return decorate(target, self._key, self._options)  # type: ignore[no-any-return]
+        return decorate(target, self._key, self._options, Call)  # type: ignore[no-any-return]
 
     def acquire(self) -> Lease:
         """Take the lock, contending even with an enclosing scope. Keep the result."""

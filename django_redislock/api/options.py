@@ -12,54 +12,61 @@ from ..backends.messages import EXCLUSIVE, SHARED
 from ..exceptions import InvalidLock
 from ..utils.durations import SHORTEST_LEASE, Duration, to_seconds
 
-OnBusy = Literal["raise", "skip"] | Callable[..., Any]
+OnBusy = Literal["raise", "skip", "retry"] | Callable[..., Any]
 OnLost = Literal["raise", "log"]
+OnUnavailable = Literal["raise", "run"]
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    ttl: float | None  # None: as the alias says
-    wait: float | None
-    on_busy: OnBusy
-    min_hold: float
-    max_hold: float | None
-    until_commit: bool
-    mode: str
-    using: str
-    on_lost: OnLost
-    fenced: bool | str
-    stuck_after: float | None
+    ttl: float | None = None  # None: as the alias says
+    wait: float | None = None
+    on_busy: OnBusy = "raise"
+    min_hold: float = 0
+    max_hold: float | None = None
+    until_commit: bool = True
+    mode: str = EXCLUSIVE
+    using: str = "default"
+    on_lost: OnLost = "raise"
+    fenced: bool | str = False
+    stuck_after: float | None = None
+    on_unavailable: OnUnavailable = "raise"
 
 
 def check_options(
-    ttl: Duration | None,
-    wait: Duration | None,
-    on_busy: OnBusy,
-    min_hold: Duration | None,
-    max_hold: Duration | None,
-    until_commit: bool,
-    shared: bool,
-    limit: int | None,
-    using: str,
+    ttl: Duration | None = None,
+    wait: Duration | None = None,
+    on_busy: OnBusy = "raise",
+    min_hold: Duration | None = None,
+    max_hold: Duration | None = None,
+    until_commit: bool = True,
+    shared: bool = False,
+    limit: int | None = None,
+    using: str = "default",
     on_lost: OnLost = "raise",
     fenced: bool | str = False,
     stuck_after: Duration | None = None,
+    on_unavailable: OnUnavailable = "raise",
 ) -> Options:
-    if on_busy != "raise":
-        if on_busy != "skip" and not callable(on_busy):
-            raise InvalidLock(f"on_busy must be 'raise', 'skip' or a callable, not {on_busy!r}.")
-        wait = 0 if wait is None else wait
-        if wait == math.inf:
-            raise InvalidLock("With wait=math.inf, on_busy would never apply. Use one of them.")
+    if on_busy not in ("raise", "skip", "retry") and not callable(on_busy):
+        raise InvalidLock(
+            f"on_busy must be 'raise', 'skip', 'retry' or a callable, not {on_busy!r}."
+        )
+    if on_busy != "raise" and wait == math.inf:
+        raise InvalidLock("With wait=math.inf, on_busy would never apply. Use one of them.")
+    if wait is None and on_busy not in ("raise", "retry"):
+        wait = 0
     if not isinstance(until_commit, bool):
         raise InvalidLock(f"until_commit must be True or False, not {until_commit!r}.")
     if not isinstance(shared, bool):
         raise InvalidLock(f"shared must be True or False, not {shared!r}.")
     if on_lost not in ("raise", "log"):
         raise InvalidLock(f"on_lost must be 'raise' or 'log', not {on_lost!r}.")
+    if on_unavailable not in ("raise", "run"):
+        raise InvalidLock(f"on_unavailable must be 'raise' or 'run', not {on_unavailable!r}.")
     mode = _mode(shared, limit)
     if fenced is not False:
-        _check_fenced(fenced, mode, on_lost, until_commit)
+        _check_fenced(fenced, mode, on_lost, on_unavailable, until_commit)
     if not isinstance(using, str):
         raise InvalidLock(f"using must be an alias in REDISLOCK, not {using!r}.")
     least = 0.0 if min_hold is None else to_seconds("min_hold", min_hold)
@@ -75,31 +82,28 @@ def check_options(
         until_commit,
         mode,
         using,
-        on_lost,
+        "log" if on_unavailable == "run" else on_lost,
         fenced,
         None if stuck_after is None else to_seconds("stuck_after", stuck_after, endless=True),
+        on_unavailable,
     )
 
 
 # `with distributed_lock(...)` gives the same options at each turn.
-_remembered = functools.lru_cache(maxsize=256, typed=True)(check_options)
+remembered_options = functools.lru_cache(maxsize=256, typed=True)(check_options)
 
 
-def known_options(*given: Any) -> Options:
-    """`check_options`, once for each set of values."""
-    try:
-        return _remembered(*given)
-    except TypeError:  # one can't be hashed
-        return check_options(*given)
-
-
-def _check_fenced(fenced: object, mode: str, on_lost: OnLost, until_commit: bool) -> None:
+def _check_fenced(
+    fenced: object, mode: str, on_lost: OnLost, on_unavailable: OnUnavailable, until_commit: bool
+) -> None:
     if not (fenced and isinstance(fenced, bool | str)):
         raise InvalidLock(f"fenced must be True, False or an alias in DATABASES, not {fenced!r}.")
     if mode != EXCLUSIVE:
         raise InvalidLock("fenced admits one holder's commits, so leave out shared and limit.")
     if on_lost == "log":
         raise InvalidLock("fenced refuses a lost holder's commits, and on_lost='log' allows them.")
+    if on_unavailable == "run":
+        raise InvalidLock("fenced needs the lock, and on_unavailable='run' goes ahead without it.")
     if not until_commit:
         raise InvalidLock("fenced checks the lock at the commit, so leave out until_commit=False.")
 

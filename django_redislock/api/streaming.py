@@ -13,8 +13,10 @@ from django.core.signals import request_finished, request_started
 from django.dispatch import receiver
 from django.http import StreamingHttpResponse
 
-from .lease import Lease, tenure_of
-from .scopes import AsyncScope, Scope
+from .async_scope import AsyncScope
+from .endings import abandon, end_here
+from .lease import Lease, state_of
+from .scope import Scope
 
 _this_thread = threading.local()
 
@@ -61,13 +63,13 @@ def _is_server(handler: Any) -> bool:
 def keep_until_closed(
     response: StreamingHttpResponse, scope: Scope, requests: Requests | None
 ) -> None:
-    """Give the lease to the response, and leave the view's own scope a twin to end."""
-    lease, tenure = scope.lease, scope.tenure
-    if not (lease and tenure and tenure.running):  # released, so as to stream without it
+    """Give the lease to the response, and let the view's own scope re-enter it."""
+    lease, state = scope.lease, scope.state
+    if not (lease and state and state.running):  # released, so as to stream without it
         return
     stream_class = _AsyncStream if response.is_async else _SyncStream
     stream = stream_class(response.streaming_content, lease)
-    scope.tenure = tenure.twin()
+    scope.state = state.reenter()
     response.streaming_content = stream  # the response will call its close()
     if requests:
         requests.streams.add(stream)
@@ -82,22 +84,22 @@ class _Stream:
     def __init__(self, chunks: Any, lease: Lease) -> None:
         self._chunks = chunks
         self._lease = lease
-        self._tenure = tenure_of(lease)
-        self._stops_on_loss = self._tenure.options.on_lost == "raise"
+        self._state = state_of(lease)
+        self._stops_on_loss = self._state.options.on_lost == "raise"
         self._complete = False
-        self.abandon = weakref.finalize(self, self._tenure.end_soon, False)  # runs at most once
+        self.abandon = weakref.finalize(self, abandon, self._state)  # runs at most once
         self.abandon.atexit = False
 
     def close(self) -> None:
         if self.abandon.detach():
-            self._tenure.end(self._complete)
+            end_here(self._state, self._complete)
 
 
 class _SyncStream(_Stream, Iterator[bytes]):
     def __next__(self) -> bytes:
         self._check()
         scope = Scope()
-        scope.tenure = self._tenure
+        scope.state = self._state
         try:
             scope.open(self._lease)
             return next(self._chunks)  # type: ignore[no-any-return]
@@ -106,7 +108,7 @@ class _SyncStream(_Stream, Iterator[bytes]):
             self._complete = True
             raise
         finally:
-            scope.tenure = None
+            scope.state = None
             scope.close()
 
     def _check(self) -> None:
@@ -120,7 +122,7 @@ class _AsyncStream(_Stream, AsyncIterator[bytes]):
     async def __anext__(self) -> bytes:
         await self._check()
         scope = AsyncScope()
-        scope.tenure = self._tenure
+        scope.state = self._state
         scope.open(self._lease)
         try:
             chunk: bytes = await anext(self._chunks)
@@ -133,13 +135,13 @@ class _AsyncStream(_Stream, AsyncIterator[bytes]):
                 self._complete = True
             raise
         scope.stop_watching(None)
-        scope.tenure = None
+        scope.state = None
         scope.close()
         return chunk
 
     def close(self) -> None:
         if scope := self._interrupted:
-            scope.tenure = None
+            scope.state = None
             scope.close()
         super().close()
 

@@ -1,4 +1,4 @@
-"""One lock that this process holds, shared by the leases and transactions that need it."""
+"""One name that this process has or is waiting for, and the signals that tell of it."""
 
 from __future__ import annotations
 
@@ -11,107 +11,96 @@ from collections.abc import Callable
 from django.dispatch import Signal
 
 from .. import signals
-from ..backends.base import BaseBackend
 from ..backends.messages import Terms
 from ..utils import threads
-from . import callers
-from .process import keeper_of
+from .keeper import Keeper
 from .ticket import HOLDING, LOST, WAITING, Ticket
 
 logger = logging.getLogger("django_redislock")
 
 
 class Hold:
+    """It owns the name's ticket. A lease that re-enters a lock shares the earlier lease's hold."""
+
     __slots__ = (
         "__weakref__",
+        "_asked_at",
+        "_open_grant",
+        "_proof",
         "_rest_until",
-        "_started_at",
-        "_transit",
-        "_unreported",
-        "backend",
+        "_within",
         "keeper",
         "leases",
         "name",
         "outlives_its_owner",
-        "terms",
+        "runner",
         "ticket",
-        "transactions",
         "watchers",
     )
 
-    def __init__(self, backend: BaseBackend, name: str, terms: Terms) -> None:
-        self.backend = backend
+    def __init__(
+        self, keeper: Keeper, name: str, terms: Terms, runner: weakref.ref[object] | None = None
+    ) -> None:
+        self.keeper = keeper
         self.name = name
-        self.terms = terms
-        # Lists, because appending and removing are atomic.
-        self.leases: list[int] = []
-        self.transactions: list[object] = []
-        self.watchers: list[Callable[[], None]] = []
-        self._unreported: list[bool] = []  # the end of a reported grant, for one thread to take
+        self.runner = runner  # the thread, task or greenlet that asked
+        # The id of each lease that needs it, and whether that lease's work is still running.
+        self.leases: dict[int, bool] = {}
+        self.watchers: list[Callable[[], None]] = []  # called as soon as it is lost
         self.outlives_its_owner = False  # if it is dropped unreleased, work may still be running
-        self._rest_until = 0.0
-        self._transit = (0.0, "")
-        self.keeper = keeper = keeper_of(backend)
-        self._started_at = keeper.clock()
-        self.ticket = keeper.table.new_ticket(
-            name, terms, backend.shard_of(name), weakref.ref(self)
-        )
+        # Not empty between the signals of a grant and of its end. Only one thread can pop it.
+        self._open_grant: list[bool] = []
+        self._rest_until = self._within = 0.0
+        self._proof = ""
+        self._asked_at = keeper.clock()
+        shard, number = keeper.backend.shard_of(name), id(runner()) if runner else 0
+        self.ticket = keeper.table.new_ticket(name, terms, shard, weakref.ref(self), number)
 
     def __del__(self) -> None:
-        ticket = getattr(self, "ticket", None)  # a signal's exception can cut __init__ short
-        if ticket and ticket.state in (WAITING, HOLDING, LOST) and not self.inherited:
-            self.keeper.drop(ticket, free=not self.outlives_its_owner)
+        try:
+            unreleased = self.ticket.state in (WAITING, HOLDING, LOST)
+        except AttributeError:  # a signal's exception has cut __init__ short
+            return
+        if (unreleased or self._open_grant) and not self.inherited:
+            self.keeper.drop(self.ticket, free=not self.outlives_its_owner)
+            if self._open_grant:
+                self._report_soon(self._report_drop if unreleased else self.report_end)
 
     @property
     def inherited(self) -> bool:
         """Whether this is a forked child's copy of its parent's hold."""
-        return self.backend.pid != os.getpid()
-
-    @property
-    def id(self) -> str:
-        return self.ticket.id
-
-    @property
-    def fence(self) -> int:
-        return self.ticket.fence
+        return self.keeper.backend.pid != os.getpid()
 
     @property
     def granted(self) -> bool:
         """Whether it has been granted and not yet given up. It may have been lost."""
         return self.ticket.state in (HOLDING, LOST)
 
-    @property
-    def lost(self) -> bool:
-        """Whether someone else may have, or may have had, the lock. This never changes back."""
-        return self.inherited or callers.is_lost(self.keeper, self.ticket)
-
-    def lose(self) -> None:
-        """Lose it at once, as tests need to."""
-        unreported = self._take_report()  # or another thread would report it, a little later
-        with self.keeper.mutex:
-            self.ticket.lose()
-            self.keeper.table.file(self.ticket)
-        if unreported:
-            self._announce_loss()
-        self.backend.force_release(self.name, self.id)
+    # What its release will do.
 
     def rest_for(self, min_hold: float) -> None:
+        """Stay taken until this long after the grant."""
         self._rest_until = max(self._rest_until, self.ticket.granted_at + min_hold)
 
     def hand_over(self, within: float, proof: str) -> None:
-        """Once it is released, it waits this long for whoever has the proof."""
-        self._transit = within, proof
+        """Stay taken this long after the release, for whoever has the proof."""
+        self._within, self._proof = within, proof
 
     def release(self, now: float) -> Ticket:
-        """Under the keeper's mutex."""
-        within, proof = self._transit
-        if self.ticket.release(now, now + within if proof else self._rest_until, proof):
+        """Call it under the keeper's mutex, and tell the backend afterwards."""
+        rest_until = now + self._within if self._proof else self._rest_until
+        if self.ticket.release(now, rest_until, self._proof):
             self.keeper.table.file(self.ticket)
         return self.ticket
 
-    def begin(self) -> None:
-        """Its caller's work starts, so its end is to be reported."""
-        self._unreported = [True]
+    def lose(self) -> None:
+        """Count it as lost, and report that on this thread."""
+        grant_was_open = self._close_grant()  # or another thread would report it, a little later
+        with self.keeper.mutex:
+            self.ticket.lose()
+            self.keeper.table.file(self.ticket)
+        if grant_was_open:
+            self._announce_loss()
 
     def forget(self) -> None:
         """After its release, leave it to expire. This process will never put it back."""
@@ -119,32 +108,49 @@ class Hold:
             self.ticket.finish()
             self.keeper.table.file(self.ticket)
 
+    # Signals. Each grant that is opened is closed by exactly one `lock_released` or `lock_lost`.
+
+    def open_grant(self) -> None:
+        self._open_grant = [True]
+
     def report_grant(self) -> None:
-        logger.debug("Lock %r was acquired, with fence %d.", self.name, self.fence)
+        logger.debug("Lock %r was acquired, with fence %d.", self.name, self.ticket.fence)
         self._send(signals.lock_acquired)
 
-    def has_news(self) -> bool:
-        """Whether a grant that was reported has ended, and that is still to be reported."""
-        return bool(self._unreported) and self.ticket.state != HOLDING
+    @property
+    def has_unreported_end(self) -> bool:
+        return bool(self._open_grant) and self.ticket.state != HOLDING
 
     def report_end(self) -> None:
+        if not self._close_grant():
+            return
         if self.ticket.lost:
-            self.report_loss()
-        elif self._take_report():
+            self._announce_loss()
+        else:
             logger.debug("Lock %r was released.", self.name)
             self._send(signals.lock_released, held=self._age())
 
-    def report_loss(self) -> None:
-        if self._take_report():
-            self._announce_loss()
+    def end_quietly(self) -> None:
+        """Instead of `report_end()`, when no receiver and no log handler would hear of it."""
+        if self.ticket.state != HOLDING:
+            self._open_grant = []
 
     def report_loss_soon(self) -> None:
         """Called under the keeper's mutex, which must not wait for users' code."""
         for watcher in list(self.watchers):
             watcher()
-        with contextlib.suppress(RuntimeError):  # no thread to be had: the owner will report it
-            if self._unreported:
-                threads.report_soon(self.report_loss)
+        if self._open_grant:
+            self._report_soon(self.report_end)
+
+    def _report_soon(self, report: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # no thread to be had
+            threads.report_soon(report)
+
+    def _report_drop(self) -> None:
+        if self.ticket.lost or not self.outlives_its_owner:
+            self.report_end()
+        elif self._close_grant():  # nothing renews it any more, so it is as good as lost
+            self._send(signals.lock_lost, held=self._age())
 
     def _announce_loss(self) -> None:
         logger.error("Lock %r was lost after %.1f s.", self.name, self._age())
@@ -153,22 +159,24 @@ class Hold:
     def _age(self) -> float:
         return self.keeper.clock() - self.ticket.granted_at
 
-    def _take_report(self) -> bool:
+    def _close_grant(self) -> bool:
+        """True for the first thread to ask."""
         try:
-            return self._unreported.pop()
+            return self._open_grant.pop()
         except IndexError:
             return False
 
     def _send(self, signal: Signal, **details: float) -> None:
         if signal.receivers:
+            ticket = self.ticket
             signals.send(
                 signal,
                 name=self.name,
-                using=self.backend.config.alias,
-                key=self.terms.key,
-                label=self.terms.label,
-                id=self.id,
-                fence=self.fence,
-                waited=self.ticket.granted_at - self._started_at,
+                using=self.keeper.backend.config.alias,
+                key=ticket.terms.key,
+                label=ticket.terms.label,
+                id=ticket.id,
+                fence=ticket.fence,
+                waited=ticket.granted_at - self._asked_at,
                 **details,
             )

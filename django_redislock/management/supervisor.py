@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..api.lease import Lease, tenure_of
+from ..api.lease import Lease, state_of
 from . import guard
 
 _POLL = 0.025
@@ -25,7 +25,7 @@ _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
 def supervise(words: Sequence[str], lease: Lease, kill_after: float) -> int:
     """Return the program's exit status, as a shell would give it."""
-    tenure = tenure_of(lease)
+    state = state_of(lease)
     received: list[int] = []
     passed_on = [signal.Signals[name] for name in _PASSED_ON]
     environment = {**os.environ, "REDISLOCK_FENCE": str(lease.fence)}
@@ -33,9 +33,9 @@ def supervise(words: Sequence[str], lease: Lease, kill_after: float) -> int:
         _handling(passed_on, lambda number, frame: received.append(number)),
         _handling([signal.SIGTSTP], lambda number, frame: None),  # Ctrl-Z would stop renewal
         contextlib.closing(_Guard(kill_after)) as watchman,
-        contextlib.closing(_Program(words, environment, watchman, tenure.deadline)) as program,
+        contextlib.closing(_Program(words, environment, watchman, state.deadline)) as program,
     ):
-        while watchman.allow(program.group, tenure.deadline):
+        while watchman.allow(program.group, state.deadline):
             if program.wait(_POLL):
                 if not lease.lost:
                     watchman.dismiss()

@@ -29,7 +29,7 @@ from ..core.hold import Hold
 from ..exceptions import LockError, LockMisconfigured
 from ..utils.clock import monotonic
 from .guard import unguarded_cursor
-from .holders import Connection
+from .transaction import Connection
 
 logger = logging.getLogger("django_redislock")
 
@@ -39,7 +39,7 @@ _BATCH = 150  # rows in a statement, within the 999 parameters of any SQLite
 _SWEEP_EVERY = 60.0
 _SUSPECT_AFTER = 600 * _MICROSECONDS  # then Redis is asked whether a row's holder is still there
 
-_claims: weakref.WeakKeyDictionary[Hold, dict[str, Claim]] = weakref.WeakKeyDictionary()
+_rows_of: weakref.WeakKeyDictionary[Hold, dict[str, Rows]] = weakref.WeakKeyDictionary()
 _sweep_at: dict[tuple[str, str], float] = {}
 
 
@@ -59,35 +59,67 @@ def database_for(fenced: bool | str) -> str:
     return fenced
 
 
-def claims_on(holds: Sequence[Hold], database: str) -> tuple[list[Claim], Claim | None]:
-    """The claims that enclosing scopes have made already, and a new one for the other names.
+class Fence:
+    """One lease's part in the commit fence."""
 
-    Claiming a name again would hide that another holder has come and gone.
-    """
-    made: dict[Claim, None] = {}
-    unclaimed = []
-    for hold in holds:
-        claim = _claims.get(hold, {}).get(database)
-        if claim and claim.users:
-            made[claim] = None
-        else:
-            unclaimed.append(hold)
-    if not unclaimed:
-        return list(made), None
-    claim = Claim(unclaimed, database)
-    for hold in unclaimed:
-        _claims.setdefault(hold, {})[database] = claim
-    return list(made), claim
+    def __init__(self, holds: Sequence[Hold], fenced: bool | str) -> None:
+        self.database = database_for(fenced)
+        self._holds = holds
+        self._rows: list[Rows] = []
+
+    def enter(self) -> dict[str, float | None]:
+        """Returns the names that can't be had: with what is left of a `min_hold`, if that's why.
+
+        Rows that an enclosing scope has written are shared. Writing them again would hide that
+        another holder has come and gone.
+        """
+        unwritten = []
+        for hold in self._holds:
+            rows = _rows_of.get(hold, {}).get(self.database)
+            if not (rows and rows.users):
+                unwritten.append(hold)
+            elif self not in rows.users:
+                self._use(rows)
+        if not unwritten:
+            return {}
+        self._use(rows := Rows(unwritten, self.database))
+        for hold in unwritten:
+            _rows_of.setdefault(hold, {})[self.database] = rows
+        return rows.make()
+
+    def share(self) -> Fence:
+        """For a lease that re-enters this one."""
+        other = Fence(self._holds, self.database)
+        for rows in self._rows:
+            other._use(rows)
+        return other
+
+    def admits(self, connection: Connection) -> bool:
+        """Whether this connection may commit."""
+        return connection.alias != self.database or all(
+            rows.stands(connection) for rows in self._rows
+        )
+
+    def leave(self, min_hold: float, tidy: bool) -> None:
+        for rows in self._rows:
+            rows.rest_for(min_hold)
+            rows.users.discard(self)
+            if tidy and not rows.users:
+                rows.withdraw()
+
+    def _use(self, rows: Rows) -> None:
+        self._rows.append(rows)
+        rows.users.add(self)
 
 
-class Claim:
+class Rows:
     """The rows of names that were granted together."""
 
     def __init__(self, holds: Sequence[Hold], database: str) -> None:
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         self._database = database
-        self._backend = holds[0].backend
-        self._fence = max(hold.fence for hold in holds)
+        self._backend = holds[0].keeper.backend
+        self._fence = max(hold.ticket.fence for hold in holds)
         self._holder = secrets.token_hex(16)  # a server that has lost data may repeat a fence
         self._rest = 0.0
         prefix = self._backend.config.key_prefix

@@ -1,51 +1,69 @@
 """The write guard, which sees each statement and the end of each transaction.
 
 Django has a hook for statements, and none before a commit or after a rollback. So this
-module wraps those methods on each connection. It is also the only one that reads a
-connection's undocumented state: `atomic_blocks`, `autocommit`, `closed_in_transaction`,
-`execute_wrappers`, `in_atomic_block`, `needs_rollback` and `savepoint_ids`.
-
-Under `TestCase` nothing ever commits. There, the outermost `atomic` block of the test's
-own stands in for the transaction.
+module wraps those methods on each connection. It also reads a connection's undocumented
+state: `atomic_blocks`, `autocommit`, `closed_in_transaction`, `execute_wrappers`,
+`in_atomic_block`, `needs_rollback`, `run_on_commit` and `savepoint_ids`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from django.db import Error, connections
+from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
+from django.db.transaction import get_connection
 
 from ..exceptions import LockLost
-from .holders import Connection, Holder, HoldersHere
+from ..utils.context import context_variable
+from . import atomic, testcase
 from .sqlite import read_ahead
 from .statements import may_write
-from .transactions import KeptLocks
-
-_WRAPPED = (
-    "close",
-    "commit",
-    "rollback",
-    "savepoint_commit",
-    "savepoint_rollback",
-    "set_autocommit",
+from .transaction import (
+    ABANDONED,
+    FAILED,
+    SUCCEEDED,
+    Connection,
+    Ending,
+    Holder,
+    Transaction,
+    anything_is_kept,
+    without_autocommit,
 )
-_NO_SAVEPOINT = "redislock_no_savepoint"
 
-_without_autocommit: set[weakref.ref[Guard]] = set()
+FindHolders = Callable[[], Sequence[Holder]]
+
+_WRAPPED = ("close", "commit", "rollback", "savepoint_rollback", "set_autocommit")
+
+# The transactions whose `on_commit` hooks this code is part of.
+_running_hooks_of = context_variable("django_redislock_hooks")
 
 
-def guard_all_connections(holders_here: HoldersHere) -> None:
+def guard_all_connections(holders_in_scope: FindHolders) -> None:
+    def holders_here() -> Sequence[Holder]:
+        if committed := _running_hooks_of.get():
+            return [*holders_in_scope(), *(one for each in committed for one in each.holders())]
+        return holders_in_scope()
+
     def guard(connection: Connection, **signal: Any) -> None:
         if not hasattr(connection, "redislock_guard"):
             connection.redislock_guard = Guard(connection, holders_here)
         connection.redislock_guard.start_afresh()
 
+    def around_exit(block: Any, exit: Callable[..., None], error: tuple[Any, ...]) -> None:
+        connection = (anything_is_kept() or holders_here()) and get_connection(block.using)
+        if guard := getattr(connection, "redislock_guard", None):
+            guard.exit_atomic(block, functools.partial(exit, block), error)
+        else:
+            exit(block, *error)
+
+    atomic.wrap_exit(around_exit)
     connection_created.connect(guard, weak=False)
     # A program that imports us late has connections already, which would stay unguarded.
     # Django lists only the calling thread's. With us in INSTALLED_APPS, this is skipped.
@@ -54,18 +72,6 @@ def guard_all_connections(holders_here: HoldersHere) -> None:
             # Not isinstance(), which wakes lazy objects.
             if issubclass(type(candidate), BaseDatabaseWrapper) and candidate.connection:
                 guard(candidate)
-
-
-def transaction_in_any_thread() -> bool:
-    """Whether there may be one. It spares async code the trip to its ORM thread."""
-    return bool(_without_autocommit)
-
-
-def transactions_in_this_thread() -> Sequence[Guard]:
-    if not _without_autocommit:
-        return ()
-    guards = (getattr(c, "redislock_guard", None) for c in connections.all(initialized_only=True))
-    return [guard for guard in guards if guard and guard.in_transaction]
 
 
 def unguarded_cursor(connection: Connection) -> contextlib.AbstractContextManager[Any]:
@@ -80,17 +86,25 @@ def _wait_until_all_are_sure(holders: Sequence[Holder]) -> None:
         pass
 
 
+def _raise_if_any_is_lost(holders: Sequence[Holder]) -> None:
+    """After a commit. The release can show a loss that nobody here had heard of."""
+    for holder in holders:
+        holder.raise_if_lost()
+
+
 class Guard:
     """One for each connection."""
 
-    def __init__(self, connection: Connection, holders_here: HoldersHere) -> None:
+    def __init__(self, connection: Connection, holders_here: FindHolders) -> None:
         self.connection = connection
-        self.kept = KeptLocks()
+        self.transaction = Transaction(connection)  # the one that is open, or the next
+        self.committed: list[Transaction] = []  # their hooks are running, so they still keep leases
         self._holders_here = holders_here
-        self._ref = weakref.ref(self, _without_autocommit.discard)
+        self._ref = weakref.ref(self, without_autocommit.discard)
         self._used = False  # a statement has been sent since the last commit or rollback
-        self._off = self._spare_testcase = False
-        self._rolled_back_to: str | None = None
+        self._off = False  # for our own statements
+        self._exiting: Transaction | None = None  # its outermost atomic block is ending
+        self._spare_testcase = False
         # Looked up on the class for each call, so that others can still patch it there.
         self._django = type(connection)
         for method in _WRAPPED:
@@ -99,7 +113,7 @@ class Guard:
         connection.execute_wrappers.insert(0, self.execute)
 
     def start_afresh(self) -> None:
-        self._end(committed=False)
+        self._end(FAILED)
         self._note_autocommit()
 
     @property
@@ -108,21 +122,8 @@ class Guard:
         if connection.closed_in_transaction:
             return False
         if connection.atomic_blocks:
-            return not self._directly_in_testcase()
+            return testcase.has_own_block(connection)
         return self._used and not connection.autocommit
-
-    def keep(self, holder: Holder, scoped: bool) -> None:
-        """`scoped` says that the lock was taken inside all the savepoints that are open now."""
-        blocks, savepoints = self.connection.atomic_blocks, self.connection.savepoint_ids
-        if blocks and blocks[0]._from_testcase:
-            # Django reports the end of a block only if it has a savepoint, so feign one.
-            outermost = -sum(not block._from_testcase for block in blocks)
-            savepoints[outermost] = savepoints[outermost] or _NO_SAVEPOINT
-        self.kept.add(holder, tuple(savepoints) if scoped else ())
-
-    def mark_for_rollback(self) -> None:
-        if self.connection.in_atomic_block:
-            self.connection.set_rollback(True)
 
     @contextlib.contextmanager
     def unguarded_cursor(self) -> Iterator[Any]:
@@ -164,12 +165,14 @@ class Guard:
             for holder in holders:
                 if not holder.sure and may_write(sql):
                     _wait_until_all_are_sure(holders)
-                fenced = fenced or holder.fenced_on == connection.alias
-            if fenced and self._is_testcases_autocommit() and may_write(sql):
+                if fence := holder.commit_fence:
+                    fenced = fenced or fence.database == connection.alias
+            if fenced and testcase.stands_in_for_autocommit(connection) and may_write(sql):
                 self._allow_commit()
         except LockLost:
             # The ORM will mark the test's own transaction as broken, though nothing was sent.
-            self._spare_testcase = self._is_testcases_autocommit() and not connection.needs_rollback
+            if testcase.stands_in_for_autocommit(connection):
+                self._spare_testcase = not connection.needs_rollback
             raise
         return fenced and connection.autocommit and may_write(sql)
 
@@ -186,15 +189,74 @@ class Guard:
         finally:
             self.set_autocommit(True)
 
+    # The end of an atomic block.
+
+    def exit_atomic(self, block: Any, exit: Callable[..., None], error: tuple[Any, ...]) -> None:
+        connection = self.connection
+        if testcase.stands_in_for_a_transaction(connection, block):
+            if self.transaction.kept or connection.savepoint_ids[-1]:
+                return self._exit_as_if_committing(exit, error)
+        elif self.transaction.kept and not connection.savepoint_ids:
+            return self._exit_outermost(exit, error)
+        exit(*error)
+
+    def _exit_outermost(self, exit: Callable[..., None], error: tuple[Any, ...]) -> None:
+        """If this commits, the leases go only after the hooks, however those end."""
+        transaction, outer_hooks = self.transaction, _running_hooks_of.get()
+        try:
+            self._exiting = transaction
+            exit(*error)
+        finally:
+            self._exiting = None
+            holders = transaction.holders()
+            if transaction in self.committed:
+                _running_hooks_of.set(outer_hooks)
+                self.committed.remove(transaction)
+                transaction.end(SUCCEEDED)
+        _raise_if_any_is_lost(holders)
+
+    def _exit_as_if_committing(self, exit: Callable[..., None], error: tuple[Any, ...]) -> None:
+        ending: Ending = FAILED
+        try:
+            if error[0] is None and not self.connection.needs_rollback:
+                try:
+                    self._allow_commit()
+                except BaseException as refusal:
+                    error = (type(refusal), refusal, refusal.__traceback__)
+                    raise
+                ending = SUCCEEDED
+        finally:
+            exit(*error)
+            self._end(ending)
+
+    # In place of the connection's methods.
+
     def commit(self) -> None:
-        if not self.connection.in_atomic_block:  # else Django refuses
-            self._allow_commit_or(self._abort)
-        self._django.commit(self.connection)
-        self._end(committed=True)
+        connection = self.connection
+        if not connection.in_atomic_block:  # else Django refuses
+            try:
+                self._used = True  # so that the fence's statement stays in this transaction
+                self._allow_commit()
+            except BaseException:
+                self._abort()  # atomic() rolls back only after the database's own errors
+                raise
+        self._django.commit(connection)
+        if (transaction := self.transaction) is not self._exiting:
+            return self._end(SUCCEEDED)
+        self._used, self.transaction = False, Transaction(connection)  # for the hooks' own
+        self.committed.append(transaction)
+        if connection.run_on_commit:
+            _running_hooks_of.set([*(_running_hooks_of.get() or ()), transaction])
+            for holder in transaction.holders():
+                holder.transaction_committed(transaction)
 
     def rollback(self) -> None:
         self._django.rollback(self.connection)
-        self._end(committed=False)
+        self._end(FAILED)
+
+    def savepoint_rollback(self, sid: str) -> None:
+        self._django.savepoint_rollback(self.connection, sid)
+        self.transaction.end(FAILED, sid)
 
     def close(self) -> None:
         try:
@@ -202,8 +264,8 @@ class Guard:
         finally:
             # Django leaves an SQLite database in memory open.
             if self.connection.connection is None or self.connection.closed_in_transaction:
-                _without_autocommit.discard(self._ref)
-                self._end(committed=False)
+                without_autocommit.discard(self._ref)
+                self._end(ABANDONED)
 
     def set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
         connection = self.connection
@@ -213,43 +275,17 @@ class Guard:
             if self._used and connection.vendor != "postgresql":  # which refuses
                 self.commit()  # as the database is about to
             elif not self._used:
-                self.kept.end(connection, committed=False)  # if that was interrupted
+                self.transaction.end(FAILED)  # in case its end was interrupted
         try:
             self._django.set_autocommit(connection, autocommit, *args, **kwargs)
         finally:
             self._note_autocommit()
 
-    def savepoint_commit(self, sid: str) -> None:
-        stands_in = self._directly_in_testcase() and sid != self._rolled_back_to
-        self._rolled_back_to = None
-        if stands_in:
-            self._allow_commit_or(lambda: self.savepoint_rollback(sid))
-        if sid != _NO_SAVEPOINT:
-            self._django.savepoint_commit(self.connection, sid)
-        if stands_in:
-            self._end(committed=True)
-
-    def savepoint_rollback(self, sid: str) -> None:
-        if sid == _NO_SAVEPOINT:
-            self.connection.needs_rollback = True
-        else:
-            self._django.savepoint_rollback(self.connection, sid)
-        self._rolled_back_to = sid
-        self.kept.end(self.connection, False, None if self._directly_in_testcase() else sid)
-
     def _allow_commit(self) -> None:
-        if holders := (*self._holders_here(), *self.kept.holders()):
+        if holders := (*self._holders_here(), *self.transaction.holders()):
             for holder in holders:
                 holder.allow_commit(self.connection)
             _wait_until_all_are_sure(holders)
-
-    def _allow_commit_or(self, roll_back: Callable[[], None]) -> None:
-        try:
-            self._used = True  # so that the fence's statement stays in this transaction
-            self._allow_commit()
-        except BaseException:
-            roll_back()  # atomic() does so only for the database's own errors
-            raise
 
     def _abort(self) -> None:
         try:
@@ -257,28 +293,15 @@ class Guard:
         except Error:
             self.close()
 
-    def _end(self, committed: bool) -> None:
+    def _end(self, ending: Ending) -> None:
         self._used = False
-        if holders := self.kept.holders():
-            self.kept.end(self.connection, committed)
-            if committed:  # the release can show a loss that nobody here had heard of
-                for holder in holders:
-                    holder.raise_if_lost()
+        if holders := self.transaction.holders():
+            self.transaction.end(ending)
+            if ending is SUCCEEDED:
+                _raise_if_any_is_lost(holders)
 
     def _note_autocommit(self) -> None:
         if self.connection.autocommit:
-            _without_autocommit.discard(self._ref)
+            without_autocommit.discard(self._ref)
         else:
-            _without_autocommit.add(self._ref)
-
-    def _directly_in_testcase(self) -> bool:
-        blocks = self.connection.atomic_blocks
-        return bool(blocks) and blocks[-1]._from_testcase
-
-    def _is_testcases_autocommit(self) -> bool:
-        """Whether the test has no block of its own that could be rolled back."""
-        blocks, savepoints = self.connection.atomic_blocks, self.connection.savepoint_ids
-        if not (blocks and blocks[0]._from_testcase):
-            return False
-        own = sum(not block._from_testcase for block in blocks)
-        return not any(savepoints[len(savepoints) - own :])
+            without_autocommit.add(self._ref)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
+import contextvars
 import logging
 import os
 import queue
@@ -16,8 +16,7 @@ from .clock import monotonic
 
 logger = logging.getLogger("django_redislock")
 
-THREAD_PREFIX = "redislock"
-_LONGEST_EXIT_DELAY = 5.0
+_THREAD_PREFIX = "redislock"
 
 # Windows has no fork. uWSGI forks without these hooks, so safety rests on the pid.
 register_at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **hooks: None)
@@ -27,12 +26,16 @@ def start_daemon(job: str, run: Callable[[], None]) -> None:
     pid = os.getpid()
 
     def target() -> None:
-        run()
+        contextvars.Context().run(run)  # some builds of Python would give it a copy of the caller's
         if os.getpid() != pid:
             # Only gevent's threads outlive a fork, and there they can't end without an error.
             threading.Event().wait()
 
-    threading.Thread(target=target, name=f"{THREAD_PREFIX}-{job}", daemon=True).start()
+    threading.Thread(target=target, name=f"{_THREAD_PREFIX}-{job}", daemon=True).start()
+
+
+def is_ours(thread: threading.Thread) -> bool:
+    return thread.name.startswith(_THREAD_PREFIX)
 
 
 class Mutex:
@@ -108,7 +111,7 @@ class _Pool:
         while True:
             try:
                 self._calls.get()()
-            except Exception:
+            except BaseException:  # also a receiver's sys.exit(), which would end this thread
                 logger.exception("A background call failed.")
             self.unfinished.pop()
 
@@ -141,10 +144,9 @@ def report_soon(call: Callable[[], object]) -> None:
     _pool("report", 1).submit(call)
 
 
-@atexit.register
-def _finish() -> None:
-    """The last call may be the release of a cancelled task."""
-    give_up_at = monotonic() + _LONGEST_EXIT_DELAY
+def finish_calls(seconds: float) -> None:
+    """As the process exits. The last call may be the release of a cancelled task."""
+    give_up_at = monotonic() + seconds
     for (pid, job), pool in list(_pools.items()):
         while (
             pid == os.getpid() and job != "renew" and pool.unfinished and monotonic() < give_up_at

@@ -14,7 +14,10 @@ import pytest
 from django.db import transaction
 
 from django_redislock import LockLost, current_lease, distributed_lock, get_lock
-from django_redislock.api import blocks, scopes, tenure
+from django_redislock.api import blocks
+from django_redislock.api.async_scope import AsyncScope
+from django_redislock.api.scope import Scope
+from django_redislock.api.state import LeaseState
 from django_redislock.testing import lose_lease
 
 from ..support.children import program_environment
@@ -132,15 +135,16 @@ async def in_an_async_block():
 @pytest.mark.parametrize(
     ("work", "function"),
     [
-        (in_a_block, scopes.Scope.open),
+        (in_a_block, Scope.open),
         (in_a_block, blocks._exit),
-        (in_a_block, tenure.Tenure.end),
-        (in_a_block, tenure.Tenure._let_go),
-        (lock(current_lease), scopes.Scope.open),
-        (lock(current_lease), scopes.Scope.exit),
+        (in_a_block, LeaseState.end),
+        (in_a_block, LeaseState._settle),
+        (in_a_block, LeaseState._release),
+        (lock(current_lease), Scope.open),
+        (lock(current_lease), Scope.exit),
         (lambda: asyncio.run(in_an_async_block()), blocks._aexit),
         (lambda: asyncio.run(in_an_async_block()), blocks._leave),
-        (lambda: asyncio.run(lock(asyncio.sleep)(0)), scopes.AsyncScope.aexit),
+        (lambda: asyncio.run(lock(asyncio.sleep)(0)), AsyncScope.aexit),
     ],
 )
 def test_an_interrupted_scope_is_freed_though_the_traceback_is_kept(redislock, work, function):

@@ -25,7 +25,7 @@ from django_redislock import (
     get_lock,
     lock_name,
 )
-from django_redislock.api.lease import tenure_of
+from django_redislock.api.lease import state_of
 from django_redislock.testing import fake_locks, held_elsewhere, lose_lease
 
 from ..app.models import Account
@@ -113,7 +113,7 @@ def test_a_lease_has_only_its_documented_members():
         assert isinstance(lease, Lease)
         members = {name for name in dir(lease) if not name.startswith("_")}
     assert members >= {"acheck", "arelease", "check", "fence", "id", "lost", "names", "release"}
-    assert not members & {"end", "holds", "tenure"}
+    assert not members & {"end", "holds", "state"}
 
 
 @pytest.mark.parametrize("ask", ["locked", "alocked"])
@@ -136,7 +136,7 @@ def test_model_instances_and_lock_name_are_keys():
 
 def test_stuck_after_reaches_the_core():
     with distributed_lock("a", stuck_after=math.inf) as lease:
-        assert tenure_of(lease).holds[0].terms.stuck_after == math.inf
+        assert state_of(lease).holds[0].ticket.terms.stuck_after == math.inf
 
 
 @pytest.mark.django_db(transaction=True)

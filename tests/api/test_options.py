@@ -48,7 +48,7 @@ def test_a_bad_duration_is_refused_at_once(option, value, fix):
         ({"limit": True}, "limit must be a whole number"),
         ({"shared": "no"}, "shared must be True or False, not 'no'"),
         ({"until_commit": None}, "until_commit must be True or False, not None"),
-        ({"on_busy": "ignore"}, "on_busy must be 'raise', 'skip' or a callable"),
+        ({"on_busy": "ignore"}, "on_busy must be 'raise', 'skip', 'retry' or a callable"),
         ({"on_busy": "skip", "wait": math.inf}, "on_busy would never apply"),
         ({"on_lost": "ignore"}, "on_lost must be 'raise' or 'log'"),
         ({"fenced": 1}, "fenced must be True, False or an alias"),

@@ -13,7 +13,7 @@ import pytest
 from django_redis import get_redis_connection
 
 from django_redislock import LockBusy, LockLost, distributed_lock, get_lock
-from django_redislock.api.lease import tenure_of
+from django_redislock.api.lease import state_of
 from django_redislock.backends.redis import scripts
 
 from ..support.jobs import hold
@@ -274,7 +274,7 @@ def test_the_lock_of_a_task_on_a_closed_loop_is_freed(server):
 def test_a_release_frees_the_lock_that_the_keeper_has_found_dropped(server, caplog):
     """The collector may report a lease as dropped before it runs the finalizer that releases."""
     lease = distributed_lock("a").acquire()
-    [hold] = tenure_of(lease).holds
+    [hold] = state_of(lease).holds
     hold.keeper.drop(hold.ticket, free=False)
     wait_until(lambda: "dropped unreleased" in caplog.text)
     lease.release()

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from django_redislock import LockLost, LockUnavailable, distributed_lock
-from django_redislock.api.lease import tenure_of
+from django_redislock.api.lease import state_of
 from django_redislock.backends import get_backend
 from django_redislock.backends.messages import Message
 from django_redislock.backends.redis import link
@@ -42,14 +42,14 @@ def at_each_line_of(module, look):
 @pytest.mark.parametrize("kind", ["roll", "gap"])
 def test_a_look_in_the_middle_of_bad_news_does_not_keep_a_holder_sure(server, kind):
     with distributed_lock("a") as lease:
-        holds = tenure_of(lease).holds
+        holds = state_of(lease).holds
         keeper, contact = holds[0].keeper, holds[0].ticket.contact
         subscription = wait_until(lambda: contact.view.subscription)
         with keeper.mutex:
             subscription.open = kind != "gap"
-            with at_each_line_of(table, lambda: holds.sure):
+            with at_each_line_of(table, lambda: state_of(lease).sure):
                 keeper.hear(Message(kind, subscription, contact.shard))
-            assert not holds.sure
+            assert not state_of(lease).sure
 
 
 def test_a_release_sees_a_loss_that_another_thread_is_still_filing(server, monkeypatch):
@@ -141,7 +141,7 @@ def test_a_log_handler_that_waits_does_not_stop_renewals(proxy, cleanup):
             proxy.cut()
             assert entered.wait(20)
             proxy.mend()
-            wait_until(lambda: tenure_of(lease).sure, seconds=10)
+            wait_until(lambda: state_of(lease).sure, seconds=10)
         finally:
             may_return.set()
 
@@ -182,8 +182,8 @@ def test_a_subscription_that_always_breaks_at_once_is_retried_with_pauses(server
 def test_the_keeper_sends_no_second_unlock_for_a_renewal_that_was_overtaken(server, monkeypatch):
     """After a stall, both wake at once. The second unlock's "not held" could pass for a loss."""
     lease, kinds = distributed_lock("a").acquire(), []
-    [hold] = tenure_of(lease).holds
-    keeper, backend = hold.keeper, hold.backend
+    [hold] = state_of(lease).holds
+    keeper, backend = hold.keeper, hold.keeper.backend
     now = keeper.clock()
     monkeypatch.setattr(keeper, "clock", lambda: now)
     exchange, work = backend.exchange, [(hold.ticket.contact, [hold.ticket])]

@@ -11,7 +11,7 @@ from django.db import transaction
 from django.http import StreamingHttpResponse
 
 from django_redislock import LockLost, current_lease, distributed_lock
-from django_redislock.api.lease import tenure_of
+from django_redislock.api.lease import state_of
 from django_redislock.core import callers
 from django_redislock.testing import lose_lease
 
@@ -34,12 +34,12 @@ class Network:
 
     def cut(self, lease):
         self.proxy.cut()
-        wait_until(lambda: not tenure_of(lease).sure)
+        wait_until(lambda: not state_of(lease).sure)
 
     def cut_for_long(self, lease):
         """Until Redis could have forgotten the lock, and granted it again."""
         self.cut(lease)
-        hold = tenure_of(lease).holds[0]
+        hold = state_of(lease).holds[0]
         wait_until(lambda: hold.keeper.clock() > hold.ticket.view.vouched_until)
 
     def mend_once_awaited(self, *steps):

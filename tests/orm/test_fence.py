@@ -13,7 +13,7 @@ from django.http import HttpResponse, StreamingHttpResponse
 from django.test import TestCase
 
 from django_redislock import LockBusy, LockLost, LockMisconfigured, distributed_lock, resume
-from django_redislock.api.tenure import Tenure
+from django_redislock.api.state import LeaseState
 from django_redislock.models import Fence
 from django_redislock.orm import fence
 from django_redislock.testing import fake_locks
@@ -248,7 +248,7 @@ def test_a_waiter_is_served_when_the_remembered_min_hold_is_over(database):
 
 def test_a_row_that_cannot_be_removed_costs_neither_the_commit_nor_its_hooks(database, monkeypatch):
     hooks = []
-    monkeypatch.setattr(fence.Claim, "_sweep", lambda claim, cursor: cursor.execute("nonsense"))
+    monkeypatch.setattr(fence.Rows, "_sweep", lambda rows, cursor: cursor.execute("nonsense"))
     with transaction.atomic(), lock:
         Account.objects.create()
         transaction.on_commit(lambda: hooks.append("ran"))
@@ -324,14 +324,14 @@ class TestUnderTestCase(TestCase):
 
 
 def commit_when_told(parent, database):
-    allow_write = Tenure.allow_write
+    allow_write = LeaseState.allow_write
 
-    def pause_after_the_last_check(tenure):
-        allow_write(tenure)
+    def pause_after_the_last_check(state):
+        allow_write(state)
         parent.send("checked")
         parent.recv()
 
-    Tenure.allow_write = pause_after_the_last_check
+    LeaseState.allow_write = pause_after_the_last_check
     with default_database(database), refused(), distributed_lock("a", ttl=0.6, fenced=True):
         Account.objects.create()
 

@@ -15,7 +15,7 @@ from django.http import StreamingHttpResponse
 from django.test import TestCase
 
 from django_redislock import LockBusy, LockLost, current_lease, distributed_lock, signals
-from django_redislock.core.group import Group
+from django_redislock.api.state import LeaseState
 from django_redislock.core.hold import Hold
 from django_redislock.testing import lose_lease
 
@@ -278,12 +278,14 @@ class TestDoubt:
         """Call it to put holds in doubt, with what is to happen once they are asked."""
         outcomes = []
 
-        async def confirm(holds, port):
+        async def confirm(state, port):
             if outcomes:
-                await port.call(outcomes.pop(), *holds)
+                await port.call(outcomes.pop(), *state.holds)
 
-        monkeypatch.setattr(Group, "sure", property(lambda holds: not (holds.lost or outcomes)))
-        monkeypatch.setattr(Group, "confirm", confirm)
+        monkeypatch.setattr(
+            LeaseState, "sure", property(lambda state: not (state.lost or outcomes))
+        )
+        monkeypatch.setattr(LeaseState, "confirm", confirm)
         return outcomes.append
 
     def test_a_write_waits_for_the_answer_and_a_read_does_not(self, database, doubt):

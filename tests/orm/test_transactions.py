@@ -105,14 +105,14 @@ class TestRealTransactions:
                 Account.objects.create()
             assert taken() == []
 
-    def test_it_is_free_before_any_hook_runs_and_though_one_raises(self, lock):
+    def test_it_is_held_while_the_hooks_run_and_freed_though_one_raises(self, lock):
         seen = []
         with pytest.raises(ZeroDivisionError), transaction.atomic():
             transaction.on_commit(lambda: seen.append(taken()))
             transaction.on_commit(lambda: 1 / 0)
-            with lock():
+            with lock() as lease:
                 pass
-        assert seen == [[]]
+        assert (seen, taken()) == ([list(lease.names)], [])
 
     def test_a_transaction_on_another_database_counts(self, lock):
         with transaction.atomic("other"):

@@ -1,9 +1,11 @@
 """What the simulated programs do: take locks of every mode, work, and let go."""
 
+from django_redislock.api.options import Options
+from django_redislock.api.state import LeaseState
 from django_redislock.backends.messages import EXCLUSIVE, SHARED, Terms
-from django_redislock.core.group import Group
 from django_redislock.core.hold import Hold
 from django_redislock.exceptions import LockBusy, LockLost, LockUnavailable
+from django_redislock.orm.transaction import SUCCEEDED
 
 from .checker import Turn, Violation
 from .clockwork import Cancelled
@@ -58,14 +60,14 @@ class Caller:
         chance, clock = self.chance, self.process.clock
         max_hold = chance.uniform(1, 5) if self.world.mixed and chance.random() < 0.02 else None
         terms = Terms(mode, chance.choice(self.world.ttls), "work", max_hold)
-        holds = Group(Hold(self.host, name, terms) for name in names)
-        turns = [Turn(self.host, holds, hold) for hold in holds]
+        holds = LeaseState([Hold(self.host.observer, name, terms) for name in names], Options())
+        turns = [Turn(self.host, holds, hold) for hold in holds.holds]
         for turn in turns:
             self.checker.asks(turn)
         wait = wait or chance.choice(self.world.waits)
         self._interruptible, began = True, False
         try:
-            await holds.take(clock() + wait, self.process, proof, ids)
+            await holds.take(clock() + wait, self.process, [(id_, proof) for id_ in ids])
             if began := await self._become_sure(holds):
                 await self._work(holds, turns)
         except (LockBusy, LockLost, LockUnavailable, Cancelled) as error:
@@ -81,7 +83,7 @@ class Caller:
     async def _work(self, holds, turns):
         world, chance, fence = self.world, self.chance, holds.fence
         for turn in turns:
-            world.log(turn.name, f"{turn} starts, with fence {turn.hold.fence}")
+            world.log(turn.name, f"{turn} starts, with fence {turn.hold.ticket.fence}")
             self.checker.starts(turn)
         fenced = [turn.name for turn in turns if turn.mode == EXCLUSIVE]
         read = {name: world.database.claim(name, fence) for name in fenced}
@@ -96,29 +98,29 @@ class Caller:
                 world.database.commit(name, fence, value)
 
     async def _release(self, holds, turns, began):
-        world, luck, proof = self.world, self.chance.random(), f"proof-{holds[0].id}"
+        world, luck, proof = self.world, self.chance.random(), f"proof-{holds.holds[0].ticket.id}"
         handing_over = began and luck < 0.02 and not world.stopping
-        for turn, hold in zip(turns, holds, strict=True):
+        for turn, hold in zip(turns, holds.holds, strict=True):
             self.checker.stops(turn)
             if handing_over:
                 hold.hand_over(2, proof)
             elif began and luck > 0.99:
                 hold.rest_for(0.3)
-        await holds.release_unused(self.process)
-        for turn, hold in zip(turns, holds, strict=True):
+        await holds.end(SUCCEEDED, self.process)
+        for turn, hold in zip(turns, holds.holds, strict=True):
             # Work that ended while its holder was sure doesn't fail for want of an answer.
             turn.trace_lost |= bool(turn.excuse) and hold.ticket.state in ("leaving", "parking")
             if began:
-                world.log(turn.name, f"{turn} ends{', and is told: lost' * hold.lost}")
-                self.checker.counts["leases lost"] += hold.lost
+                world.log(turn.name, f"{turn} ends{', and is told: lost' * hold.ticket.lost}")
+                self.checker.counts["leases lost"] += hold.ticket.lost
                 self._check_it_was_spared(turn, hold)
-            self.checker.ends(turn, "lost" if hold.lost else "released")
-        if handing_over and not any(hold.lost for hold in holds):
-            ids = [hold.id for hold in holds]
-            world.tokens.append(([hold.name for hold in holds], turns[0].mode, proof, ids))
+            self.checker.ends(turn, "lost" if hold.ticket.lost else "released")
+        if handing_over and not any(hold.ticket.lost for hold in holds.holds):
+            ids = [hold.ticket.id for hold in holds.holds]
+            world.tokens.append(([hold.name for hold in holds.holds], turns[0].mode, proof, ids))
 
     def _check_it_was_spared(self, turn, hold):
         ticket = hold.ticket
         had_whole_lease = ticket.kept_until - ticket.asked_at > ticket.ttl * 0.9
-        if hold.lost and had_whole_lease and not (self.world.mixed or turn.excuse):
+        if hold.ticket.lost and had_whole_lease and not (self.world.mixed or turn.excuse):
             raise Violation("progress", f"{turn} lost its lock to a single fault", turn.name)

@@ -15,8 +15,8 @@ class Turn:
     """One caller's time with one name, from its request to its release."""
 
     def __init__(self, host, holds, hold):
-        self.host, self.hold, self.name, self.mode = host, hold, hold.name, hold.terms.mode
-        self.id, self.holds = hold.id, holds
+        self.host, self.hold, self.name, self.mode = host, hold, hold.name, hold.ticket.terms.mode
+        self.id, self.holds = hold.ticket.id, holds
         self.outcome = None  # then "released", "lost" or "killed"
         self.excuse = None  # why it may be overtaken while it is sure
         self.trace_lost = False  # Redis can no longer tell it so
@@ -91,7 +91,7 @@ class Checker:
     def starts(self, turn):
         """It is sure, and begins its work."""
         self.counts["grants"] += 1
-        working, fence = self._working[turn.name], turn.hold.fence
+        working, fence = self._working[turn.name], turn.hold.ticket.fence
         highest = self._fences[turn.name]
         excused = turn.excuse or self.world.clockwork.now <= self._split_until
         if fence <= highest[turn.mode != EXCLUSIVE] and not excused:

@@ -17,7 +17,7 @@ import redis
 from django_redis import get_redis_connection
 
 from django_redislock import LockBusy, LockLost, LockUnavailable, distributed_lock
-from django_redislock.api.lease import Lease, tenure_of
+from django_redislock.api.lease import Lease, state_of
 
 TTL = 1.5
 SLOW_TTL = 6  # outlasts a pause in grants
@@ -103,7 +103,7 @@ class Worker:
                 refused += value is None or self.fenced([name], [fence, value + 1]) is None
         finally:
             times = {"entered": entered, "left": time.monotonic()}
-            sure = not isinstance(lease, Lease) or tenure_of(lease).sure
+            sure = not isinstance(lease, Lease) or state_of(lease).sure
             self.write_down(serial=serial, fence=fence, refused=refused, sure=sure, **times, **lock)
             self.store.incr("grants")
 

@@ -22,13 +22,16 @@ from collections.abc import Callable, Iterator
 from ...backends import get_backend
 from ...backends.info import HolderInfo
 from ...backends.messages import EXCLUSIVE, Terms
-from ...core.group import Group
 from ...core.hold import Hold
 from ...core.ports import BLOCKING, run_blocking
+from ...core.process import keeper_of
 from ...exceptions import LockBusy, LockLost, LockUnavailable
+from ...orm.transaction import SUCCEEDED
 from ...utils.clock import monotonic
 from ..labels import is_mark, label_for_mark
 from ..names import Names
+from ..options import Options
+from ..state import LeaseState
 
 logger = logging.getLogger("django_redislock")
 
@@ -105,8 +108,9 @@ class Mark:
         return None
 
     def _take(self, proof: str = "", *ids: str) -> None:
-        self._hold = Hold(self._backend, self.name, self._terms)
-        run_blocking(Group([self._hold]).take(monotonic(), BLOCKING, proof, ids))
+        self._hold = Hold(keeper_of(self._backend), self.name, self._terms)
+        self._lease = LeaseState([self._hold], Options())
+        run_blocking(self._lease.take(monotonic(), BLOCKING, [(id_, proof) for id_ in ids]))
 
     def _counts(self, holder: HolderInfo) -> bool:
         # An epoch's id and a fence are both the server's time, in microseconds.
@@ -124,6 +128,6 @@ class Mark:
         finally:
             if hold := self._hold:
                 try:
-                    run_blocking(Group([hold]).release_unused(BLOCKING))
+                    run_blocking(self._lease.end(SUCCEEDED, BLOCKING))
                 finally:
                     hold.forget()  # so that a sender's memory doesn't grow with its marks

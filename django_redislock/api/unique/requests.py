@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ...backends import get_backend
 from ...exceptions import InvalidLock
-from ...orm.guard import transactions_in_this_thread
+from ...orm.transaction import transactions_in_this_thread
 from ..names import in_namespace
 from .marks import Mark, mark_name
 from .queues import Args, Kwargs, Note, Task

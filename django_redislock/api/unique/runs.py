@@ -13,11 +13,12 @@ from asgiref.sync import iscoroutinefunction
 
 from ...core.ports import ASYNC, BLOCKING, Port, run_blocking
 from ...exceptions import LockBusy, LockError, LockLost, LockUnavailable
-from ..acquisition import acquire
+from ..acquire import acquire, give_back
+from ..async_scope import AsyncScope
 from ..blocks import ContextManager
 from ..labels import label_for
 from ..names import Names, check_names
-from ..scopes import AsyncScope, Scope
+from ..scope import Scope
 from .marks import Mark, mark_name
 from .queues import NOTE, Args, Note, Task, running_tasks, watch_django_tasks
 from .rules import ATTRIBUTE, Rules, rules_of
@@ -129,9 +130,8 @@ class _Run(ContextManager[bool]):
                 await port.call(self._mark.remove)
         except Exception:
             scope.close()
-            if scope.tenure:
-                await scope.tenure.give_back(port)
-                scope.tenure = None
+            if scope.state:
+                await give_back(scope.state, scope, port)
             raise
 
     def _send_again(self, task: Task, names: Names, pause: float) -> None:

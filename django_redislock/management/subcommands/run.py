@@ -7,7 +7,8 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import BaseCommand, CommandError
 
-from ...api.acquisition import acquire
+from ...api.acquire import acquire
+from ...api.busy import HolderIsDead
 from ...api.commands import unwind_on_sigterm
 from ...api.labels import label_for
 from ...api.names import check_names
@@ -67,7 +68,7 @@ def handle(command: BaseCommand, options: Namespace) -> None:
                 acquire(names, lock_options, lock_options.wait, label, label, BLOCKING)
             )
         except LockBusy as busy:
-            if options.on_busy == "raise":
+            if options.on_busy == "raise" or isinstance(busy, HolderIsDead):
                 raise
             command.stderr.write(f"Skipped: {busy}", command.style.WARNING)
             return

@@ -1,0 +1,80 @@
+"""Whether a busy lock is really to be reported as busy, once the caller's `wait` has run out.
+
+Two kinds of holder are no reason to give up, since neither is doing the caller's work:
+
+- One that has committed, and only runs its `on_commit` hooks. A hook may have sent this caller.
+- One that has died. Skipping for it would report success for work that nobody does.
+
+The caller then tries again, and doesn't queue: if a third party gets the lock first, that is a
+holder at work, and the caller must give up after all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..backends.info import HolderInfo
+from ..core.keeper import Keeper
+from ..core.ports import Port
+from ..exceptions import LockBusy
+from .options import Options
+
+LONGEST_HOOKS = 5.0
+_FIRST_PAUSE = 0.002
+_LONGEST_PAUSE = 0.25
+_MARGIN = 1.0  # for the tries themselves
+
+
+class HolderIsDead(LockBusy):
+    """`on_busy="skip"` doesn't apply to it."""
+
+
+class SecondChance:
+    def __init__(
+        self, keeper: Keeper, options: Options, started_at: float, give_up_at: float
+    ) -> None:
+        self._backend, self._clock = keeper.backend, keeper.clock
+        self._skips = options.on_busy == "skip"
+        self._hooks_until = self._clock() + LONGEST_HOOKS
+        self._dead_until = max(give_up_at, started_at + self._backend.config.ttl) + _MARGIN
+        self._pause = _FIRST_PAUSE
+        self._expiries: dict[str, float] = {}  # each holder's when it was first seen, at the latest
+
+    async def wait_or_refuse(self, busy: LockBusy, port: Port) -> LockBusy | None:
+        """The error to raise, or None after a pause that is to be followed by another try."""
+        holder = busy.holder
+        if not (holder and holder.finishing and self._clock() < self._hooks_until):
+            if not (self._skips and holder and busy.name):
+                return busy
+            asked_at = self._clock()
+            locks = await port.call(self._backend.inspect, [busy.name])
+            holders = [one for lock in locks for one in lock.holders]
+            if any(self._justifies_a_skip(one, asked_at) for one in holders):
+                return busy
+            if not self._can_wait_for(holders):
+                return HolderIsDead(
+                    f"{busy} That holder seems to be dead, and its lease outlasts both wait and "
+                    "TTL, so the work was neither done nor skipped. Run it again later, or "
+                    "free the lock with `manage.py redislock release`.",
+                    name=busy.name,
+                    holder=holder,
+                )
+        await port.alarm().wait(self._pause)
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+        return None
+
+    def _justifies_a_skip(self, holder: HolderInfo, asked_at: float) -> bool:
+        """Whether it has succeeded, or has shown that it is alive."""
+        if holder.resting or holder.in_transit or holder.finishing or holder.host is None:
+            return True
+        # A machine that has lost its power keeps its subscription for minutes, but renews nothing.
+        if holder.alive and (holder.renewed_ago or 0) <= (holder.ttl or 0) / 2:
+            return True
+        expires_in = holder.expires_in or 0
+        first_seen = self._expiries.setdefault(holder.id, self._clock() + expires_in)
+        return asked_at + expires_in > first_seen + 0.01 + expires_in / 1000  # it has renewed
+
+    def _can_wait_for(self, holders: Sequence[HolderInfo]) -> bool:
+        left = self._dead_until - self._clock()
+        too_long = [one.alive is False and (one.expires_in or 0) > left for one in holders]
+        return left > 0 and not (too_long and all(too_long))

@@ -1,0 +1,128 @@
+"""A database transaction, as far as locks care: the leases that it keeps until it has ended."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Final, Literal, NamedTuple, Protocol
+
+from django.db import connections
+
+from ..core.hold import Hold
+from ..core.keeper import Keeper
+
+Connection = Any
+
+# How a lease's work, or a transaction, has ended.
+Ending = Literal["succeeded", "failed", "abandoned"]
+SUCCEEDED: Final = "succeeded"
+FAILED: Final = "failed"
+ABANDONED: Final = "abandoned"  # failed, and its database connection can't be used to tidy up
+
+# For all threads. They let most callers skip the slow look at this thread's connections.
+without_autocommit: set[weakref.ref[Any]] = set()
+_keeping: set[weakref.ref[Transaction]] = set()
+
+
+class Holder(Protocol):
+    """What a connection asks of a lease."""
+
+    holds: Sequence[Hold]
+    commit_fence: Any
+
+    @property
+    def sure(self) -> bool: ...
+
+    def allow_write(self) -> bool:
+        """Wait while it is in doubt, and say whether it was. Raises `LockLost` if it is lost."""
+
+    def allow_commit(self, connection: Connection) -> None:
+        """The same, and pass the fence if this is its database."""
+
+    def raise_if_lost(self) -> None: ...
+
+    def transaction_committed(self, transaction: Transaction) -> None:
+        """Called only if there are hooks to run before the transaction ends."""
+
+    def transaction_ended(self, transaction: Transaction, ending: Ending) -> None:
+        """It may be told twice."""
+
+
+class _Kept(NamedTuple):
+    holder: Holder
+    savepoints: Collection[object]  # rolling back to one of these undoes all its work
+
+
+class Transaction:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.kept: list[_Kept] = []
+        self._latest: dict[tuple[Keeper, str], tuple[Holder, Hold]] = {}
+        self._ref = weakref.ref(self, _keeping.discard)
+
+    def holders(self) -> list[Holder]:
+        return [kept.holder for kept in self.kept]
+
+    def keep(self, holder: Holder, inside_its_savepoints: bool) -> None:
+        savepoints = tuple(self.connection.savepoint_ids) if inside_its_savepoints else ()
+        self.kept.append(_Kept(holder, savepoints))
+        self._index(holder)
+        _keeping.add(self._ref)
+
+    def find(self, keeper: Keeper, names: Collection[str]) -> list[tuple[Holder, Hold]]:
+        """For each name that it keeps, the latest lease and its hold."""
+        return [found for name in names if (found := self._latest.get((keeper, name)))]
+
+    def mark_for_rollback(self) -> None:
+        if self.connection.in_atomic_block:
+            self.connection.set_rollback(True)
+
+    def end(self, ending: Ending, savepoint: object = None) -> None:
+        """Let all go, or those inside a savepoint. After an interruption, call it again."""
+        staying = [kept for kept in self.kept if savepoint and savepoint not in kept.savepoints]
+        if len(staying) == len(self.kept):
+            return
+        for kept in self.kept:
+            if not savepoint or savepoint in kept.savepoints:
+                kept.holder.transaction_ended(self, ending)
+        self.kept, self._latest = staying, {}
+        for kept in staying:
+            self._index(kept.holder)
+        if not staying:
+            _keeping.discard(self._ref)
+
+    def _index(self, holder: Holder) -> None:
+        for hold in holder.holds:
+            self._latest[hold.keeper, hold.name] = holder, hold
+
+
+def transaction_in_any_thread() -> bool:
+    """Whether there may be one. It spares async code the trip to its ORM thread."""
+    return bool(without_autocommit)
+
+
+def transactions_in_this_thread() -> Sequence[Transaction]:
+    if not without_autocommit:
+        return ()
+    return [guard.transaction for guard in _guards_of_this_thread() if guard.in_transaction]
+
+
+def anything_is_kept() -> bool:
+    return bool(_keeping)
+
+
+def kept_in_any_thread(keeper: Keeper, names: Collection[str]) -> bool:
+    transactions = filter(None, (ref() for ref in list(_keeping)))
+    return any(transaction.find(keeper, names) for transaction in transactions)
+
+
+def kept_in_this_thread(keeper: Keeper, names: Collection[str]) -> Iterator[tuple[Holder, Hold]]:
+    """By its open transactions, and by those whose hooks are running."""
+    for guard in _guards_of_this_thread():
+        for transaction in (*guard.committed, guard.transaction):
+            yield from transaction.find(keeper, names)
+
+
+def _guards_of_this_thread() -> list[Any]:
+    opened = connections.all(initialized_only=True)
+    return [guard for one in opened if (guard := getattr(one, "redislock_guard", None))]
