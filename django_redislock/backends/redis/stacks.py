@@ -1,0 +1,59 @@
+"""Asking a holder's process for its stack, and answering.
+
+The request goes to the process's channel as `stack <ticket> <nonce>`. It only names a ticket,
+and the answer can go nowhere but to the channel `stack <nonce>` beside it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import secrets
+from collections.abc import Callable
+
+from ...exceptions import LockUnavailable
+from ...utils.clock import monotonic
+from ...utils.text import to_bytes
+from ...utils.threads import call_soon
+from ..stacks import Stack, stack_of
+from .servers.server import Server
+from .servers.subscriber import Subscriber
+
+STACK_REQUEST = b"stack "
+_REQUEST = re.compile(STACK_REQUEST + rb"([0-9a-f-]{1,100}) ([0-9a-f]{32})")
+
+# From a ticket's id to a weak reference to its runner, or to None if there is no such ticket.
+FindRunner = Callable[[str], Callable[[], object] | None]
+
+
+def ask_for_stack(server: Server, key_prefix: str, holder_id: str, timeout: float) -> Stack:
+    give_up_at = monotonic() + timeout
+    channels, nonce = server.channels(key_prefix), secrets.token_hex(16).encode()
+    process = to_bytes(holder_id.partition("-")[0])
+    with contextlib.closing(server.connect()) as connection:
+        subscriber = Subscriber(connection, channels + STACK_REQUEST + nonce)
+        request = b"%b%b %b" % (STACK_REQUEST, to_bytes(holder_id), nonce)
+        heard = server.command("PUBLISH", channels + process, request)
+        while heard and (left := give_up_at - monotonic()) > 0:
+            if text := subscriber.read(left):
+                return Stack.from_json(json.loads(text))
+    return Stack("silent" if heard else "gone")
+
+
+def answer_stack_request(
+    server: Server, channels: bytes, find_runner: FindRunner, text: bytes
+) -> None:
+    """On another thread, so that the listener misses no offer meanwhile."""
+    if not (request := _REQUEST.fullmatch(text)):
+        return
+
+    def answer() -> None:
+        runner = find_runner(request[1].decode())
+        stack = stack_of(runner()) if runner else Stack("released")
+        with contextlib.suppress(LockUnavailable):
+            channel = channels + STACK_REQUEST + request[2]
+            server.command("PUBLISH", channel, json.dumps(stack.as_json()))
+
+    with contextlib.suppress(RuntimeError):  # no thread to be had
+        call_soon(answer)
