@@ -7,7 +7,7 @@ BASE_DIR = Path(__file__).resolve().parent.parent
 
 REDIS_URL = os.environ.get("REDIS_URL") or "redis://127.0.0.1:6379/0"
 
-# Locks use this cache's Redis, and need no setting of their own.
+# Locks use this cache's Redis.
 CACHES = {
     "default": {
         "BACKEND": "django_redis.cache.RedisCache",
@@ -15,6 +15,7 @@ CACHES = {
         "KEY_PREFIX": "example-shop",
     }
 }
+REDISLOCK = {"default": {"KEY_PREFIX": "example-shop:lock:"}}
 
 DATABASES = {
     "default": {
