@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from typing import Any
+
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
@@ -7,15 +9,15 @@ from .backends.info import LockInfo
 from .utils.text import printable
 
 
-class NoRows(models.Manager["Lock"]):
-    """Keeps `dumpdata`, and whatever else reads every model, away from a missing table."""
+class NoRows(models.Manager[Any]):
+    """Keeps `dumpdata`, and whatever else reads every model, away from locks."""
 
-    def get_queryset(self) -> models.QuerySet[Lock]:
+    def get_queryset(self) -> models.QuerySet[Any]:
         return super().get_queryset().none()
 
 
 class Lock(models.Model):
-    """Gives the admin a page, permissions and a log. Locks live in Redis, so it has no table."""
+    """Gives the admin a page, permissions and a log. It has no table: a backend has the locks."""
 
     id: models.TextField[str, str] = models.TextField(primary_key=True)
 
@@ -45,6 +47,27 @@ class Fence(models.Model):
     fence: models.BigIntegerField[int, int] = models.BigIntegerField()
 
     class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class LockRow(models.Model):
+    """A lock of `DatabaseBackend`. Only `backends/database/table.py` reads and writes these."""
+
+    id: models.CharField[str, str] = models.CharField(primary_key=True, max_length=64)
+    name: models.TextField[str, str] = models.TextField()  # percent-encoded, with its prefix
+    version: models.BigIntegerField[int, int] = models.BigIntegerField()
+    tickets: models.TextField[str, str] = models.TextField()
+    fence: models.BigIntegerField[int, int] = models.BigIntegerField()
+    expires: models.BigIntegerField[int, int] = models.BigIntegerField()
+    holder: models.CharField[str, str] = models.CharField(max_length=100)
+
+    objects = NoRows()
+
+    class Meta:
+        base_manager_name = "objects"
         default_permissions = ()
 
     def __str__(self) -> str:

@@ -328,10 +328,16 @@ class TestSemaphores:
             lease.release()
         assert list_locks() == []
 
-    def test_callers_must_agree_about_the_limit(self):
-        with distributed_lock("a", limit=3), pytest.raises(InvalidLock, match=r"limit=3.*limit=4"):
-            distributed_lock("a", limit=4).acquire()
-        distributed_lock("a", limit=4).acquire().release()
+    def test_callers_with_another_limit_wait_their_turn(self, threads):
+        with distributed_lock("a", limit=2):
+            with pytest.raises(LockBusy):
+                distributed_lock("a", limit=3, wait=0).acquire()
+            waiting = [threads.submit(distributed_lock("a", limit=3).acquire) for _ in range(3)]
+            wait_until(lambda: waiters() == 3)
+        leases = [one.result() for one in waiting]
+        assert (get_lock("a").limit, len(get_lock("a").holders)) == (3, 3)
+        for lease in leases:
+            lease.release()
 
 
 class TestSeveralKeys:

@@ -1,4 +1,4 @@
-"""A real PostgreSQL on a free loopback port."""
+"""A real PostgreSQL, and a real pgbouncer, on free loopback ports."""
 
 import contextlib
 import os
@@ -24,53 +24,114 @@ def _find_initdb():
 
 
 @contextlib.contextmanager
-def postgres():
-    """Gives an entry for DATABASES."""
-    initdb = Path(require(_find_initdb(), "PostgreSQL")).resolve()
+def _folder():
+    """Gives options for subprocess. PostgreSQL and pgbouncer refuse to run as root."""
     with tempfile.TemporaryDirectory(prefix="redislock-") as folder:
         how = {"cwd": folder, "stderr": subprocess.STDOUT}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+        if os.geteuid() == 0:
             shutil.chown(folder, "nobody")
             how["user"] = "nobody"
-        subprocess.run(
-            [
-                initdb,
-                "data",
-                "--no-sync",
-                "--auth=trust",
-                "--username=tests",
-                "--no-locale",
-                "-EUTF8",
-            ],
-            stdout=subprocess.PIPE,
-            check=True,
-            **how,
-        )
-        port, log = free_port(), Path(folder, "log")
-        command = [initdb.with_name("postgres"), "-D", "data", "-F", "-h", "127.0.0.1", "-k", ""]
-        with log.open("w") as output:
-            server = subprocess.Popen([*command, "-p", str(port)], stdout=output, **how)
-        try:
-            wait_until(lambda: server.poll() is not None or _answers(port), 60)
-            assert server.poll() is None, log.read_text()
-            yield {
-                "ENGINE": "django.db.backends.postgresql",
-                "HOST": "127.0.0.1",
-                "PORT": port,
-                "NAME": "postgres",
-                "USER": "tests",
-            }
-        finally:
-            server.send_signal(signal.SIGQUIT)  # stops at once, and takes its children along
-            server.wait()
+        yield how
+
+
+def _start(command, port, how):
+    log = Path(how["cwd"], "log")
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, **how)
+    try:
+        wait_until(lambda: process.poll() is not None or _answers(port), 60, pause=0.02)
+        assert process.poll() is None, log.read_text()
+    except BaseException:
+        process.kill()
+        raise
+    return process
+
+
+def connect(port):
+    return psycopg.connect(
+        host="127.0.0.1", port=port, user="tests", dbname="postgres", autocommit=True
+    )
 
 
 def _answers(port):
     try:
-        psycopg.connect(host="127.0.0.1", port=port, user="tests", dbname="postgres").close()
+        connect(port).close()
     except psycopg.OperationalError:
         return False
     return True
+
+
+class Postgres:
+    def __init__(self, *options, fsync=False):
+        self.port = free_port()
+        self.entry = {
+            "ENGINE": "django.db.backends.postgresql",
+            "HOST": "127.0.0.1",
+            "PORT": self.port,
+            "NAME": "postgres",
+            "USER": "tests",
+        }
+        self._initdb = Path(require(_find_initdb(), "PostgreSQL")).resolve()
+        self._options = [f"--{option}" for option in (f"fsync={fsync}", *options)]
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            self._how = stack.enter_context(_folder())
+            options = ["--no-sync", "--auth=trust", "--username=tests", "--no-locale", "-EUTF8"]
+            command = [self._initdb, "data", *options]
+            subprocess.run(command, stdout=subprocess.PIPE, check=True, **self._how)
+            self.start()
+            stack.callback(self.crash)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exc_info):
+        self._stack.close()
+
+    def start(self):
+        command = [self._initdb.with_name("postgres"), "-D", "data", "-h", "127.0.0.1", "-k", ""]
+        command += ["-p", str(self.port), *self._options]
+        self._process = _start(command, self.port, self._how)
+
+    def crash(self):
+        """It stops at once, and what it has not written is lost."""
+        self._process.send_signal(signal.SIGQUIT)
+        self._process.wait()
+
+
+@contextlib.contextmanager
+def postgres():
+    """Gives an entry for DATABASES."""
+    with Postgres() as server:
+        yield server.entry
+
+
+@contextlib.contextmanager
+def pgbouncer(entry, pool_size=5):
+    """In transaction mode, in front of that entry's server. Gives an entry for DATABASES."""
+    program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+    port = free_port()
+    config = f"""
+[databases]
+* = host=127.0.0.1 port={entry["PORT"]}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = trust
+auth_file = users
+pool_mode = transaction
+default_pool_size = {pool_size}
+"""
+    with _folder() as how:
+        Path(how["cwd"], "users").write_text('"tests" ""')
+        Path(how["cwd"], "ini").write_text(config)
+        process = _start([require(program, "pgbouncer"), "ini"], port, how)
+        try:
+            yield {**entry, "PORT": port}
+        finally:
+            process.kill()
+            process.wait()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,86 @@
+"""Whether a database is fit for locks, for `doctor`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...exceptions import LockUnavailable
+from ..messages import TIMEOUT
+from ..report import Finding, Level
+from .servers import IS_DIRECT, Server
+from .sqlite import MEMORY, File
+from .table import TABLE, Execute
+
+_LAGGING = (
+    "After a failover to one that lags, a lock can have two holders until the first is told, "
+    "within about a second. Use synchronous replication, or fenced=True."
+)
+
+
+def examine(store: Server | File, vendor: str) -> list[Finding]:
+    if isinstance(store, File):
+        if store.path == MEMORY:
+            return [Finding(Level.FAILED, "file", "In memory, locks exclude no other process.")]
+        return [Finding(Level.OK, "file", "Its locks exclude the processes of this host only.")]
+    checks = _examine_mysql if vendor == "mysql" else _examine_postgresql
+    try:
+        return store.run(lambda execute: list(checks(execute, store.database.alias)), TIMEOUT)
+    except LockUnavailable as error:
+        return [Finding(Level.FAILED, "server", str(error))]
+
+
+def _examine_postgresql(execute: Execute, alias: str) -> Iterator[Finding]:
+    [(version, is_replica, persistence, fsync, is_direct, replicas, commit, standbys)] = execute(
+        "SELECT current_setting('server_version'), pg_is_in_recovery(), "
+        f"(SELECT relpersistence::text FROM pg_class WHERE oid = '{TABLE}'::regclass), "
+        f"current_setting('fsync'), current_setting('{IS_DIRECT}', true), "
+        "(SELECT COUNT(*) FROM pg_stat_replication), current_setting('synchronous_commit'), "
+        "current_setting('synchronous_standby_names')",
+        [],
+    ).rows
+    yield _server(f"PostgreSQL {version}", is_replica)
+    if persistence != "p":
+        text = f"A crash empties the table. Run: ALTER TABLE {TABLE} SET LOGGED"
+        yield Finding(Level.FAILED, "crash", text)
+    else:
+        yield _durability(fsync == "on", "fsync = on")
+    if replicas and (commit == "local" or not standbys):
+        yield Finding(Level.WARNING, "replicas", f"Commits don't wait for replicas. {_LAGGING}")
+    if is_direct:
+        yield Finding(Level.OK, "pooler", "The connection is direct.")
+    else:
+        yield Finding(
+            Level.WARNING,
+            "pooler",
+            f"{alias!r} goes through a pooler. If other work shares its pool, long transactions "
+            "can use that up, and holders then lose their locks. Add an alias to DATABASES that "
+            "bypasses the pooler, and name it in DATABASE.",
+        )
+
+
+def _examine_mysql(execute: Execute, alias: str) -> Iterator[Finding]:
+    execute(f"SELECT 1 FROM {TABLE} LIMIT 1", [])
+    [(version, read_only, flush, engine)] = execute(
+        "SELECT VERSION(), @@read_only IN (1, 'ON'), @@innodb_flush_log_at_trx_commit, engine "
+        "FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = %s",
+        [TABLE],
+    ).rows
+    yield _server(version if "MariaDB" in version else f"MySQL {version}", read_only)
+    if engine != "InnoDB":
+        text = f"A crash can damage the table. Run: ALTER TABLE {TABLE} ENGINE = InnoDB"
+        yield Finding(Level.FAILED, "crash", text)
+    else:
+        yield _durability(flush in (1, 3), "innodb_flush_log_at_trx_commit = 1")
+
+
+def _server(version: str, read_only: bool) -> Finding:
+    if read_only:
+        return Finding(Level.FAILED, "server", f"{version} is read-only. Locks need the primary.")
+    return Finding(Level.OK, "server", f"{version}.")
+
+
+def _durability(is_durable: bool, setting: str) -> Finding:
+    if is_durable:
+        return Finding(Level.OK, "crash", "A grant is on disk before its work begins.")
+    text = f"A crash can undo a grant, and give the lock a second holder. Set {setting}."
+    return Finding(Level.WARNING, "crash", text)

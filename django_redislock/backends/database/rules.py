@@ -1,0 +1,314 @@
+"""Who holds a lock, and who is next. Nothing here has a clock or does I/O.
+
+The Lua scripts have the same rules, and `tests/backends/test_rules.py` compares the two.
+Times are microseconds by the database's clock.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import socket
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ...exceptions import LockUnavailable
+from ..info import HolderInfo, LockInfo, WaiterInfo
+from ..messages import EXCLUSIVE, SHARED, Intent, Verdict
+
+SECOND = 1_000_000
+FORMAT = 1
+
+_WAITER_LEASE = 2 * SECOND
+_CHECK_IN_AFTER = 0.6 * SECOND  # waiters ask more often than their lease needs a write
+_TOMBSTONE_LASTS = 120 * SECOND  # as long as TCP lets a packet live
+
+_compact_json = json.JSONEncoder(separators=(",", ":"), default=vars).encode
+
+
+@dataclass(eq=False)
+class Ticket:
+    id: str
+    state: str  # waiting, holding or resting
+    mode: str
+    ttl: int
+    since: int
+    renewed: int
+    expires: int
+    fence: int
+    host: str
+    pid: int
+    label: str
+    max_hold: float | None
+    stuck_after: float | None
+    finishing: bool = False
+    proof: str = ""
+    sender: Ticket | None = None  # the hand-over that it took, until its process confirms that
+
+    @classmethod
+    def waiter(cls, intent: Intent, now: int) -> Ticket:
+        terms = intent.terms
+        return cls(
+            id=intent.id,
+            state="waiting",
+            mode=terms.mode,
+            ttl=lease_of(intent),
+            since=now,
+            renewed=now,
+            expires=now + _WAITER_LEASE,
+            fence=0,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            label=terms.label,
+            max_hold=terms.max_hold,
+            stuck_after=terms.stuck_after,
+        )
+
+    @classmethod
+    def load(cls, fields: dict[str, Any]) -> Ticket:
+        if fields["sender"]:
+            fields["sender"] = cls.load(fields["sender"])
+        return cls(**fields)
+
+    @property
+    def mode_name(self) -> str:
+        return self.mode if self.mode in (EXCLUSIVE, SHARED) else "semaphore"
+
+    def as_holder(self, now: int) -> HolderInfo:
+        return HolderInfo(
+            id=self.id,
+            host=self.host,
+            pid=self.pid,
+            label=self.label,
+            held_for=(now - self.since) / SECOND,
+            expires_in=(self.expires - now) / SECOND,
+            fence=self.fence,
+            renewed_ago=(now - self.renewed) / SECOND,
+            ttl=self.ttl / SECOND,
+            max_hold=self.max_hold,
+            resting=self.state == "resting" and not self.proof,
+            stuck_after=self.stuck_after,
+            in_transit=bool(self.proof),
+            finishing=self.finishing,
+        )
+
+    def as_waiter(self, now: int) -> WaiterInfo:
+        waited = (now - self.since) / SECOND
+        return WaiterInfo(self.id, self.host, self.pid, self.label, self.mode_name, waited)
+
+
+class Row(NamedTuple):
+    """A lock as it is stored."""
+
+    tickets: str = ""  # empty if the lock is free, and has no tombstone
+    fence: int = 0  # the last one given
+    expires: int = 0  # after this, nothing in it matters but the fence
+    holder: str = ""  # the id of a plain holder that is alone in the row
+
+
+class Answer(NamedTuple):
+    verdict: Verdict
+    fence: int = 0
+    holder: HolderInfo | None = None
+
+
+class Lock:
+    """One name's tickets, as they are at `now`. Those that have expired are left out."""
+
+    def __init__(self, name: str, now: int, row: Row) -> None:
+        stored = json.loads(row.tickets or _encode([], {}))
+        if stored["format"] != FORMAT:
+            raise LockUnavailable(
+                f"Lock {name!r} has format {stored['format']}, and this release knows {FORMAT}."
+            )
+        self.name, self.now, self.fence = name, now, row.fence
+        self.holders: dict[str, Ticket] = {}
+        self.waiters: dict[str, Ticket] = {}  # in order of arrival
+        self.expired: list[Ticket] = []  # holders that stopped renewing
+        # By id: "left" if a ticket must not come back, or "revoked", and until when that counts.
+        self.tombstones: dict[str, tuple[str, int]] = {
+            id_: (kind, until) for id_, (kind, until) in stored["tombstones"].items() if until > now
+        }
+        self.changed = False
+        self.promised = False  # someone will rely on the change, so it must survive a crash
+        for ticket in map(Ticket.load, stored["tickets"]):
+            if ticket.state == "holding" and not ticket.fence:  # see `first_ticket`
+                ticket.fence, ticket.expires = row.fence, row.expires
+                ticket.since = ticket.renewed = row.expires - ticket.ttl
+            self._load(ticket)
+
+    def _load(self, ticket: Ticket) -> None:
+        if ticket.expires >= self.now:
+            (self.waiters if ticket.state == "waiting" else self.holders)[ticket.id] = ticket
+        elif ticket.sender:
+            self._load(ticket.sender)
+        elif ticket.state == "holding":
+            self.expired.append(ticket)
+
+    # Requests.
+
+    def ask(self, intent: Intent, may_queue: bool) -> Answer:
+        if self._tombstone(intent.id) == "left":
+            return Answer("gone")
+        is_new = intent.id not in self.holders and intent.id not in self.waiters
+        if is_new:
+            self.waiters[intent.id] = Ticket.waiter(intent, self.now)
+        self._admit_waiters()
+        if ticket := self.holders.get(intent.id):
+            return self._grant(ticket)
+        if may_queue:
+            self.changed |= is_new
+            self._check_in(self.waiters[intent.id])
+            return Answer("queued")
+        self.changed |= not is_new
+        del self.waiters[intent.id]
+        return Answer("busy", holder=self.tickets[0].as_holder(self.now))
+
+    def adopt(self, intent: Intent, sender_id: str, proof: str) -> Answer:
+        """Take over a lock that is in transit."""
+        if self._tombstone(intent.id) == "left":
+            return Answer("gone")
+        if ticket := self.holders.get(intent.id):
+            return self._grant(ticket)
+        holders = self.holders.values()
+        if sender := next((holder for holder in holders if holder.proof == proof), None):
+            del self.holders[sender.id]
+            self._leave_tombstone("left", sender.id, self.now)
+            ticket = replace(Ticket.waiter(intent, self.now), sender=sender)
+            self._make_holder(ticket)
+            return self._grant(ticket)
+        may_come = any(
+            (holder.id == sender_id and holder.state == "holding")
+            or (holder.sender and holder.sender.proof == proof)
+            for holder in holders
+        )
+        return Answer("unsent" if may_come else "gone")
+
+    def renew(self, intent: Intent) -> Answer:
+        self._admit_waiters()
+        if intent.state == "waiting":
+            if ticket := self.waiters.get(intent.id):
+                self._check_in(ticket)
+                return Answer("stands")
+        elif (ticket := self.holders.get(intent.id)) and ticket.fence <= intent.fence:
+            if ticket.state == "holding" and intent.state == "resting":
+                ticket.state, ticket.expires = "resting", self.now
+            if ticket.state == intent.state:
+                self._extend(ticket, intent)
+                return Answer("stands")
+        kind = self._tombstone(intent.id)
+        return Answer("revoked" if kind == "revoked" else "freed" if kind == "left" else "gone")
+
+    def unlock(self, intent: Intent) -> Answer:
+        held = self.holders.pop(intent.id, None)
+        self.changed |= bool(held or self.waiters.pop(intent.id, None))
+        if held and held.sender and not intent.fence:  # its caller never heard of the grant
+            self._load(held.sender)
+        elif held and 0 < intent.fence < held.fence:
+            # A delayed request was granted anew, so the caller's own grant had ended before.
+            self._leave_tombstone("revoked", intent.id, self.now)
+            held = None
+        revoked = self._tombstone(intent.id) == "revoked"
+        if intent.tombstone and not revoked:
+            self._leave_tombstone("left", intent.id, self.now)
+        self._admit_waiters()
+        return Answer("freed" if held else "revoked" if revoked else "gone")
+
+    def revoke(self, holder_id: str) -> bool:
+        if ticket := self.holders.pop(holder_id, None):
+            self._leave_tombstone("revoked", ticket.id, ticket.expires)
+            self.promised = True
+        self._admit_waiters()
+        return ticket is not None
+
+    # The steps that they share.
+
+    def _admit_waiters(self) -> None:
+        """A waiter may be dead, so it has only the rest of its waiter's lease until it asks."""
+        while (ticket := next(iter(self.waiters.values()), None)) and self._has_room(ticket):
+            self._make_holder(self.waiters.pop(ticket.id))
+            ticket.expires = min(ticket.expires, self.now + ticket.ttl)
+
+    def _has_room(self, ticket: Ticket) -> bool:
+        if not self.holders:
+            return True
+        if ticket.mode == EXCLUSIVE or ticket.mode != next(iter(self.holders.values())).mode:
+            return False
+        return ticket.mode == SHARED or len(self.holders) < int(ticket.mode)
+
+    def _make_holder(self, ticket: Ticket) -> None:
+        # The clock keeps fences rising after the row has been swept.
+        self.fence = ticket.fence = max(self.fence + 1, self.now)
+        ticket.state, ticket.since, ticket.renewed = "holding", self.now, self.now
+        self.holders[ticket.id] = ticket
+        self.changed = True
+
+    def _grant(self, ticket: Ticket) -> Answer:
+        ticket.renewed, ticket.expires = self.now, self.now + ticket.ttl
+        self.changed = self.promised = True
+        return Answer("granted", ticket.fence)
+
+    def _check_in(self, ticket: Ticket) -> None:
+        if self.now - ticket.renewed > _CHECK_IN_AFTER:
+            ticket.renewed, ticket.expires = self.now, self.now + _WAITER_LEASE
+            self.changed = True
+
+    def _extend(self, ticket: Ticket, intent: Intent) -> None:
+        if intent.fence > ticket.fence:  # names that are taken together share the highest
+            ticket.fence, ticket.since = intent.fence, self.now - int(intent.age * SECOND)
+            self.fence = max(self.fence, intent.fence)
+        ticket.renewed, ticket.expires = self.now, max(ticket.expires, self.now + lease_of(intent))
+        ticket.proof, ticket.finishing, ticket.sender = intent.proof, intent.terms.finishing, None
+        self.changed = self.promised = True
+
+    def _leave_tombstone(self, kind: str, id_: str, start: int) -> None:
+        self.tombstones[id_] = (kind, start + _TOMBSTONE_LASTS)
+        self.changed = True
+
+    def _tombstone(self, id_: str) -> str | None:
+        return self.tombstones[id_][0] if id_ in self.tombstones else None
+
+    # What is stored, and what operators see.
+
+    @property
+    def tickets(self) -> list[Ticket]:
+        return [*self.holders.values(), *self.waiters.values()]
+
+    def as_row(self) -> Row:
+        tickets = self.tickets
+        if not (tickets or self.tombstones):
+            return Row("", self.fence, self.now)
+        ends = [ticket.expires for ticket in tickets]
+        ends += [ticket.sender.expires for ticket in tickets if ticket.sender]
+        ends += [until for _, until in self.tombstones.values()]
+        alone = len(ends) == 1 and tickets and tickets[0].state == "holding"
+        holder = tickets[0].id if alone else ""
+        return Row(_encode(tickets, self.tombstones), self.fence, max(ends), holder)
+
+    def describe(self, alias: str) -> LockInfo | None:
+        if not self.holders:
+            return None
+        holders = tuple(ticket.as_holder(self.now) for ticket in self.holders.values())
+        queue = tuple(ticket.as_waiter(self.now) for ticket in self.waiters.values())
+        first = self.tickets[0]
+        limit = int(first.mode) if first.mode.isdecimal() else None
+        return LockInfo(self.name, alias, first.mode_name, limit, holders, len(queue), queue)
+
+
+def first_ticket(intent: Intent) -> str:
+    """The tickets of a free lock that is taken, for a writer that doesn't know the time.
+
+    The holder has no fence, which says that its fence and its expiry are the row's.
+    """
+    ticket = Ticket.waiter(intent, 0)
+    ticket.state = "holding"
+    return _encode([ticket], {})
+
+
+def _encode(tickets: list[Ticket], tombstones: dict[str, tuple[str, int]]) -> str:
+    return _compact_json({"format": FORMAT, "tickets": tickets, "tombstones": tombstones})
+
+
+def lease_of(intent: Intent) -> int:
+    return max(math.ceil(intent.lease * SECOND), 1)

@@ -1,0 +1,182 @@
+"""The SQL. It is written by hand, as the ORM would cost more than the statements do."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import secrets
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote_to_bytes
+
+from ...utils.text import from_bytes, to_bytes
+from ..messages import Intent, NoReply
+from .rules import SECOND, Lock, Row, first_ticket, lease_of
+
+TABLE = "django_redislock_lockrow"
+
+_COLUMNS = "id, name, version, tickets, fence, expires, holder"
+_BATCH = 500  # rows in one statement
+# An idle row has the name's last fence, so fences rise even if the clock steps back this far.
+_IDLE_ROWS_LAST = 600 * SECOND
+
+
+class Result(NamedTuple):
+    rows: Sequence[Sequence[Any]]
+    changed: int  # how many rows
+
+
+class Conflict(NoReply):
+    """The database turned a statement down in favour of another's. It had no effect."""
+
+
+Execute = Callable[[str, Sequence[object]], Result]
+
+
+class Table:
+    """One job's access to the table, in SQL that every database has."""
+
+    now: str  # the time, in microseconds since 1970
+    # Clauses for the end of a write, where a statement can choose whether it waits for the disk.
+    durably = lazily = ""
+
+    def __init__(self, execute: Execute, prefix: str) -> None:
+        self.execute = execute
+        self._prefix = prefix
+        # Of the rows that were read. A write adds one, and a new row begins with a random one,
+        # so that it isn't mistaken for an earlier row that was swept.
+        self._versions: dict[str, int] = {}
+
+    def read(self, names: Collection[str]) -> Iterator[Lock]:
+        ids = [(self._id(name), name) for name in names]
+        for start in range(0, len(ids), _BATCH):
+            batch = dict(ids[start : start + _BATCH])
+            rows = self.execute(
+                f"SELECT clock.now, id, version, tickets, fence, expires "
+                f"FROM (SELECT {self.now} AS now) AS clock "
+                f"LEFT JOIN {TABLE} ON id IN ({_placeholders(batch)})",
+                list(batch),
+            ).rows
+            found = {id_: fields for _, id_, *fields in rows}
+            for id_, name in batch.items():
+                self._versions[name], *fields = found.get(id_, [0])
+                yield Lock(name, rows[0][0], Row(*fields))
+
+    def write(self, locks: Sequence[Lock]) -> list[Lock]:
+        """Returns those that nobody else had written since they were read."""
+        written = []
+        for lock in locks:
+            id_, _, version, *row = values = self._values(lock)
+            with contextlib.suppress(Conflict):
+                if self._versions[lock.name]:
+                    result = self.execute(
+                        f"UPDATE {TABLE} SET version = %s, tickets = %s, fence = %s, "
+                        "expires = %s, holder = %s WHERE id = %s AND version = %s",
+                        [version, *row, id_, version - 1],
+                    )
+                else:
+                    sql = f"INSERT INTO {TABLE} ({_COLUMNS}) VALUES ({_placeholders(values)})"
+                    result = self.execute(sql, values)
+                if result.changed:
+                    written.append(lock)
+        return written
+
+    def take_if_empty(self, intent: Intent) -> int:
+        """A short cut for a free lock. Returns the fence, or 0 to leave it to the rules."""
+        return 0
+
+    def free_if_alone(self, intent: Intent) -> bool:
+        """A short cut for a holder with nobody behind it."""
+        sql = (
+            f"UPDATE {TABLE} SET version = version + 1, tickets = '', holder = '', "
+            f"expires = {self.now} WHERE id = %s AND holder = %s {self.lazily}"
+        )
+        return self.execute(sql, [self._id(intent.name), intent.id]).changed > 0
+
+    def names(self) -> list[str]:
+        """Those that may be taken."""
+        sql = f"SELECT name FROM {TABLE} WHERE tickets <> '' AND expires >= {self.now}"
+        keys = (from_bytes(unquote_to_bytes(name)) for [name] in self.execute(sql, []).rows)
+        return [key.removeprefix(self._prefix) for key in keys if key.startswith(self._prefix)]
+
+    def sweep(self) -> bool:
+        """Delete some idle rows. Returns whether there may be more."""
+        idle = f"expires < {self.now} - {_IDLE_ROWS_LAST}"
+        rows = self.execute(f"SELECT id FROM {TABLE} WHERE {idle} LIMIT {_BATCH}", []).rows
+        if ids := [id_ for [id_] in rows]:
+            self.execute(f"DELETE FROM {TABLE} WHERE {idle} AND id IN ({_placeholders(ids)})", ids)
+        return len(ids) == _BATCH
+
+    def _id(self, name: str) -> str:
+        """A hash, as databases limit the length of a key, and may ignore its case."""
+        return hashlib.sha256(to_bytes(self._prefix + name)).hexdigest()
+
+    def _identity(self, name: str, version: int) -> list[Any]:
+        """The first three columns, for the write that follows `version`."""
+        version = version or secrets.randbits(62)
+        return [self._id(name), quote(to_bytes(self._prefix + name), safe=":/"), version + 1]
+
+    def _values(self, lock: Lock) -> list[Any]:
+        return [*self._identity(lock.name, self._versions[lock.name]), *lock.as_row()]
+
+    def _upsert_first_ticket(self, intent: Intent, greatest: str) -> Result:
+        return self.execute(
+            f"INSERT INTO {TABLE} AS old ({_COLUMNS}) "
+            f"VALUES (%s, %s, %s, %s, {self.now}, {self.now} + %s, %s) "
+            "ON CONFLICT (id) DO UPDATE SET version = old.version + 1, tickets = excluded.tickets, "
+            f"fence = {greatest}(old.fence + 1, excluded.fence), expires = excluded.expires, "
+            f"holder = excluded.holder WHERE old.tickets = '' {self.durably}",
+            [*self._identity(intent.name, 0), first_ticket(intent), lease_of(intent), intent.id],
+        )
+
+
+class MySQLTable(Table):
+    now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+
+
+class SQLiteTable(Table):
+    now = "(CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER) * 1000)"
+
+    def take_if_empty(self, intent: Intent) -> int:
+        # With RETURNING, the file would stay locked until this thread had the GIL again.
+        if not self._upsert_first_ticket(intent, "MAX").changed:
+            return 0
+        sql = f"SELECT fence FROM {TABLE} WHERE id = %s AND holder = %s"
+        rows = self.execute(sql, [self._id(intent.name), intent.id]).rows
+        return rows[0][0] if rows else 0
+
+
+class PostgreSQLTable(Table):
+    now = "(EXTRACT(EPOCH FROM statement_timestamp()) * 1000000)::bigint"
+    # Each sets this for its own commit only, so that nothing stays behind in a pooler's session.
+    lazily = "RETURNING id, fence, set_config('synchronous_commit', 'off', true)"
+    durably = (
+        "RETURNING id, fence, set_config('synchronous_commit', "
+        "COALESCE(NULLIF(current_setting('synchronous_commit'), 'off'), 'on'), true)"
+    )
+
+    def take_if_empty(self, intent: Intent) -> int:
+        rows = self._upsert_first_ticket(intent, "GREATEST").rows
+        return rows[0][1] if rows else 0
+
+    def write(self, locks: Sequence[Lock]) -> list[Lock]:
+        """All in one commit, and in one order, so that two writers don't deadlock."""
+        rows = sorted(map(self._values, locks))
+        commit = self.durably if any(lock.promised for lock in locks) else self.lazily
+        try:
+            result = self.execute(
+                f"INSERT INTO {TABLE} AS old ({_COLUMNS}) "
+                f"VALUES {', '.join(f'({_placeholders(row)})' for row in rows)} "
+                "ON CONFLICT (id) DO UPDATE SET version = excluded.version, "
+                "tickets = excluded.tickets, fence = excluded.fence, expires = excluded.expires, "
+                f"holder = excluded.holder WHERE old.version = excluded.version - 1 {commit}",
+                [value for row in rows for value in row],
+            )
+        except Conflict:
+            return []
+        written = {row[0] for row in result.rows}
+        return [lock for lock in locks if self._id(lock.name) in written]
+
+
+def _placeholders(values: Collection[object]) -> str:
+    return ", ".join(["%s"] * len(values))
