@@ -45,6 +45,7 @@ def retire_backends(kind: type[BaseBackend] = BaseBackend) -> None:
         if isinstance(backend, kind):
             _backends.pop(key, None)
             backend.retired = True
+            backend.history.close()
             if not backend.observer:  # else its keeper closes it, after the last ticket
                 backend.close()
 

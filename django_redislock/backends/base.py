@@ -11,9 +11,11 @@ from typing import Any
 from ..conf import Config
 from ..exceptions import LockMisconfigured
 from ..utils.threads import Mutex
+from .history.recorder import History
 from .info import FoundNames, LockInfo
 from .messages import TIMEOUT, Observer, Outcome, Request, Shard
 from .report import ServerReport
+from .stacks import Stack
 
 
 class BaseBackend(ABC):
@@ -26,6 +28,7 @@ class BaseBackend(ABC):
         self.observer: Observer | None = None
         self._attached = Mutex(threading.Lock())
         self._only_shard = Shard(b"")
+        self.history = History()  # it keeps nothing, until a backend gives it a store
         self.retired = False  # the settings have changed, so close it when it is idle
 
     def attach(self, observer: Observer) -> bool:
@@ -86,6 +89,10 @@ class BaseBackend(ABC):
     def examine(self) -> Iterator[ServerReport]:
         """Whether each server is fit for locks."""
         return iter(())
+
+    def ask_for_stack(self, name: str, holder_id: str, timeout: float) -> Stack:
+        """Ask a holder's process where its work is."""
+        return Stack("unsupported")
 
     def redis_servers(self) -> Any:
         """The Redis servers behind this alias, on which beat keeps its state."""
