@@ -6,11 +6,11 @@
 -- Returns the fence if granted, the news of another epoch (see enter_epoch), or one of:
 --   'queued'
 --   'recovering'       queued during a roll call, even if the caller only tries
---   'again'            queued, and there is more litter to clear first
+--   'again'            queued, and more ended tickets must be removed before it can be granted
 --   'busy <holder>'    "now id record", or nothing if the holder is not one of ours
---   'limit <n>'        others use this lock with a different limit
 --   'apart'            not all of several locks are free, and none was taken
---   'unsent'           the lock that is to be taken over has not been let go yet
+--   'unsent'           the lock that is to be taken over has not been let go yet, or
+--                      another caller's adoption of it is still provisional
 --   'gone'             there is nothing to take over, or the caller has left already
 
 -- The usual case is the classic lock: nobody else is there, so SET NX decides, and the
@@ -29,8 +29,7 @@ local function short_cut()
   end
 
   if known[1] then
-    local holder = ARGV[3] == 'try' and #KEYS == 2 and not tonumber(mode)
-      and redis.pcall('GET', KEYS[2])
+    local holder = ARGV[3] == 'try' and #KEYS == 2 and redis.pcall('GET', KEYS[2])
     if type(holder) == 'string' then
       local more = redis.call('HMGET', KEYS[1], 'ticket ' .. holder, 'ticket ' .. id, 'origin')
       local expires, renewed = string.match(more[1] or '', '^%S+ exclusive (%S+) %S+ %S+ (%S+)')
@@ -42,7 +41,8 @@ local function short_cut()
     return
   end
 
-  local ids = {id, id}  -- by the keys' numbers. Tickets that come together differ only in these.
+  -- Tickets that come together differ only in their ids. ids[i] is the one for KEYS[i].
+  local ids = {id, id}
   for i = 3, #KEYS do
     ids[i] = string.match(ARGV[i + 2], '^%S+')
     local more = redis.call('HMGET', KEYS[1], 'lock ' .. KEYS[i], 'left ' .. ids[i])
@@ -74,42 +74,6 @@ end
 
 --[[ shared files ]]
 
--- Dead tickets on a name that nobody asks for again would stay for ever, so callers
--- take turns at walking the registry: at once while there is litter, else rarely.
-local function sweep()
-  if tonumber(read('sweep_at') or 0) > now then
-    return
-  end
-  local page = redis.call('HSCAN', REGISTRY, read('sweep_cursor') or 0, 'COUNT', 40)
-  local pause = 250
-  for i = 1, #page[2], 2 do
-    local field, text = page[2][i], page[2][i + 1]
-    local kind, subject = string.match(field, '^(%S+) (.*)')
-    if changed[field] ~= nil then
-      -- This script has just seen to it.
-    elseif kind == 'lock' then
-      -- Its key is not among ours, so only what has expired together with the key can go.
-      local lock = load_lock(subject)
-      if lock.holders == 0 or lock.latest < now then
-        drop_expired(lock)
-        pause = lock.first == NONE and 0 or pause
-      end
-    elseif (kind == 'left' or kind == 'revoked') and tonumber(text) < now then
-      changed[field], pause = false, 0
-    end
-  end
-  changed.sweep_at, changed.sweep_cursor = string.format('%d', now + pause), page[1]
-end
-
-local function other_limit(lock, mode)
-  for _, id in ipairs({lock.first, lock.last}) do
-    local other = find_ticket(id)
-    if other and other.mode ~= mode and tonumber(other.mode) then
-      return other.mode
-    end
-  end
-end
-
 local function join_queue(lock, intent)
   if lock.value == intent.id then
     -- The key of a grant that this caller never saw, and the registry has forgotten.
@@ -121,13 +85,7 @@ local function join_queue(lock, intent)
 end
 
 local function acquire(lock, intent, ticket)
-  if not ticket then
-    local limit = tonumber(intent.mode) and other_limit(lock, intent.mode)
-    if limit then
-      return 'limit ' .. limit
-    end
-    ticket = join_queue(lock, intent)
-  end
+  ticket = ticket or join_queue(lock, intent)
   keep_waiting(lock, ticket, intent.sequence)
   admit_waiters(lock, ticket)
 
@@ -135,7 +93,7 @@ local function acquire(lock, intent, ticket)
     return tonumber(ticket.fence)
   elseif roll_call then
     return 'recovering'
-  elseif steps_left == 0 and (lock.cursor ~= NONE or lock.condemned or has_room(lock, ticket)) then
+  elseif steps_left == 0 and (lock.cursor ~= NONE or lock.revoking or has_room(lock, ticket)) then
     return 'again'
   elseif ARGV[3] == 'queue' then
     return 'queued'
@@ -145,27 +103,8 @@ local function acquire(lock, intent, ticket)
   return holder and string.format('busy %d %s ', now, holder.id) .. holder:encode() or 'busy'
 end
 
-local function adopt(lock, intent)
-  local id, proof = string.match(ARGV[3], '^(%S+) (%S+)')
-  local sender = own_ticket(lock, id)
-  if roll_call then
-    return 'recovering'
-  elseif sender and sender.state == 'holding' then
-    return 'unsent'
-  elseif not sender or sender.about:sub(-#proof - 3) ~= '"' .. proof .. '"]' then
-    return 'gone'
-  end
-  remove_with_key(lock, sender)
-  leave_note('left', id, sender.expires)
-  publish(process_of(sender), 'adopted ' .. id)
-  intent.state, intent.fence = 'holding', next_fence()
-  add_ticket(lock, intent)
-  hold_until(lock, intent, now + intent.ttl)
-  return tonumber(intent.fence)
-end
-
 local function acquire_one(key, intent)
-  if has_note('left', intent.id) then
+  if has_tombstone('left', intent.id) then
     return 'gone'
   end
   local lock = lock_at(key)
@@ -173,8 +112,8 @@ local function acquire_one(key, intent)
   if ticket and tonumber(ticket.sequence) > tonumber(intent.sequence) then
     return 'queued'  -- the network delayed this request, and a later one has been answered
   elseif ticket and ticket.state ~= 'waiting' then
-    if not roll_call and (adopting or not is_unclaimed(ticket)) then
-      hold_until(lock, ticket, now + ticket.ttl)
+    if not roll_call and (adopting or not is_unconfirmed(ticket)) then
+      hold_until(lock, ticket, math.max(ticket.expires, now + ticket.ttl))
       admit_waiters(lock)
       return tonumber(ticket.fence)
     elseif adopting then
@@ -183,7 +122,10 @@ local function acquire_one(key, intent)
     remove_with_key(lock, ticket)  -- granted in another epoch, so someone may have come between
     ticket = nil
   end
-  return adopting and adopt(lock, intent) or acquire(lock, intent, ticket)
+  if not adopting then
+    return acquire(lock, intent, ticket)
+  end
+  return roll_call and 'recovering' or adopt(lock, intent, string.match(ARGV[3], '^(%S+) (%S+)'))
 end
 
 local function acquire_all()
@@ -191,7 +133,7 @@ local function acquire_all()
   for i = 2, #KEYS do
     local lock = lock_at(KEYS[i])
     intents[i - 1] = parse_intent(ARGV[i + 2])
-    if roll_call or lock.value or lock.first ~= NONE or has_note('left', intents[i - 1].id) then
+    if roll_call or lock.value or lock.first ~= NONE or has_tombstone('left', intents[i - 1].id) then
       return 'apart'
     end
   end

@@ -14,11 +14,7 @@ local function is_recovering()
   if load_epoch() then
     return roll_call ~= nil
   end
-  local unbound = not epoch and read('format') and not read('roll')  -- by the first release
   epoch = nil
-  if unbound then
-    return false
-  end
   return count_listeners('all') > 0
     and type(redis.pcall('PUBLISH', CHANNELS .. 'all', call_text(0))) == 'number'
 end

@@ -2,11 +2,11 @@
 -- Redis has forgotten, and let those rest that ask to. With none, it only checks the epoch.
 --   KEYS[2..]  each ticket's lock key
 --   ARGV[3]    "<seen fence> <answer>": see enter_epoch, and 1 to answer the roll call
---   ARGV[4..]  the tickets (see parse_intent)
+--   ARGV[4..]  the tickets (see parse_intent). A holder in the state 'checking' is only looked for.
 -- Returns the news of another epoch (see enter_epoch), or a character for each ticket:
 --   '1' it stands as its process believes    '0' it doesn't
 --   'r' it was revoked                       'f' it has gone of its own accord
---   'a' there is more litter to clear first, so it must be sent again
+--   'a' more ended tickets must be removed first, so it must be sent again
 
 -- The usual case is one exclusive holder, as after an offer or before a commit. As in
 -- acquire.lua, it comes first.
@@ -19,10 +19,11 @@ local function short_cut()
   local field = 'lock ' .. KEYS[2]
   local known = redis.call('HMGET', KEYS[1], 'epoch', 'roll', 'fence', field, 'ticket ' .. id)
   local expires, middle, rest = string.match(known[5] or '',
-    '^holding exclusive (%S+) (%S+ %S+) %S+ (' .. fence .. ' %S+ %S+ %S+ )')
+    '^holding exclusive (%S+) (%S+ %S+) %S+ (' .. fence .. ' .*)')
   local clock = redis.call('TIME')
   local now = string.format('%d', clock[1] * 1000 + math.floor(clock[2] / 1000))
   if known[1] ~= ARGV[1] or known[2] or not expires or expires < now
+      or string.sub(rest, -#about - 1) ~= ' ' .. about
       or tonumber(string.match(ARGV[3], '^%S+')) > tonumber(known[3]) then
     return false
   end
@@ -30,8 +31,7 @@ local function short_cut()
   redis.call('PEXPIREAT', KEYS[2], ends)  -- first, so that it works even if memory is full
   redis.call('HSET', KEYS[1], 'touched', now,
     field, string.match(known[4], '^%S+ %S+ %S+ %S+ %S+ ') .. ends .. ' ' .. ends,
-    'ticket ' .. id,
-    'holding exclusive ' .. ends .. ' ' .. middle .. ' ' .. now .. ' ' .. rest .. about)
+    'ticket ' .. id, 'holding exclusive ' .. ends .. ' ' .. middle .. ' ' .. now .. ' ' .. rest)
   return true
 end
 
@@ -48,7 +48,7 @@ local function make_room(lock, intent)
   while other and not has_room(lock, intent) do
     local outranked = tonumber(other.fence) < tonumber(intent.fence)
     local same_permit = other.mode == intent.mode and tonumber(intent.mode)
-    if is_unclaimed(other) and (outranked or same_permit)
+    if is_unconfirmed(other) and (outranked or same_permit)
         or outranked and other.state == 'resting' and not same_permit then
       if steps_left == 0 then
         intent.deferred = true
@@ -72,7 +72,7 @@ local function renew_holder(lock, intent, ticket)
   if not ticket then
     -- Nothing is granted during a roll call, nor while the key has the holder's own id.
     if not (intent.restore and roll_call or lock.value == intent.id)
-        or has_note('revoked', intent.id) or has_note('left', intent.id)
+        or has_tombstone('revoked', intent.id) or has_tombstone('left', intent.id)
         or not make_room(lock, intent) then
       return false
     end
@@ -81,9 +81,12 @@ local function renew_holder(lock, intent, ticket)
   elseif tonumber(ticket.fence) > tonumber(intent.fence) then
     return false  -- a later grant to the same id, by a request that was delayed
   elseif ticket.state == 'holding' and intent.state == 'resting' then
-    ticket.state, ticket.expires = 'resting', now
+    ticket.state, ticket.expires, ticket.since = 'resting', now, intent.since
+    left_to_expire = left_to_expire + 1
   elseif ticket.state ~= intent.state then
     return false
+  elseif kept_hand_over(ticket) then
+    ticket.expires = now  -- the adoption is final, so the hand-over's time no longer counts
   end
   ticket.about = intent.about
   -- Names that are taken together share the highest of their fences.
@@ -115,7 +118,11 @@ local stands = {}
 for i = 2, #KEYS do
   local lock, intent = lock_at(KEYS[i]), intents[i]
   local ticket = own_ticket(lock, intent.id)
-  if intent.state ~= 'waiting' then
+  if intent.state == 'checking' then
+    stands[i] = ticket and ticket.state ~= 'waiting'
+      and tonumber(ticket.fence) <= tonumber(intent.fence)
+    intent.state = ticket and ticket.state  -- it may have begun to rest meanwhile
+  elseif intent.state ~= 'waiting' then
     stands[i] = renew_holder(lock, intent, ticket)
   elseif ticket and ticket.state == 'waiting' then
     keep_waiting(lock, ticket, intent.sequence)
@@ -134,8 +141,11 @@ for i = 2, #KEYS do
   local id = intents[i].id
   local ticket = find_ticket(id)
   verdicts[i - 1] = stands[i] and ticket and ticket.state == intents[i].state and '1'
-    or has_note('revoked', id) and 'r' or has_note('left', id) and 'f'
+    or has_tombstone('revoked', id) and 'r' or has_tombstone('left', id) and 'f'
     or intents[i].deferred and 'a' or '0'
+end
+if left_to_expire > 0 then
+  sweep()
 end
 changed.touched = string.format('%d', now)  -- always a write, for replicas to acknowledge
 commit()

@@ -1,8 +1,9 @@
 -- Give up locks, or places in their queues: compare each key's value with the caller's
 -- and delete it in one step, then offer the lock to whoever is next.
 --   KEYS[2..]  each lock's key
---   ARGV[3..]  each ticket's id. If it has a past, "<id> <fence> <restore> <tombstone>": `restore`
---              as in parse_intent, and `tombstone` is 1 if a request for it may still be on its way.
+--   ARGV[3..]  each ticket's id, or "<id> <fence> <restore> <tombstone>". `fence` is 0 if the
+--              caller never saw a grant, `restore` is as in parse_intent, and `tombstone` is 1
+--              if a request for the ticket may still be on its way.
 -- Returns 1 if all were freed, 2 if a waiter was offered one too, the news of another epoch
 -- (see enter_epoch), or a character for each: 'f' freed, 'r' revoked before, '0' not held.
 
@@ -31,17 +32,20 @@ end
 --[[ shared files ]]
 
 local function unlock(key, text)
-  local id, fence, restore, tombstone = string.match(text .. ' inf 0 0', '^(%S+) (%S+) (%S+) (%S+)')
+  local id, fence, restore, tombstone = string.match(text .. ' - 0 0', '^(%S+) (%S+) (%S+) (%S+)')
   local lock = lock_at(key)
   local ticket = own_ticket(lock, id)
   -- Nothing is granted during a roll call, so a holder that was forgotten is still alone.
-  local held = restore == '1' and roll_call and not has_note('revoked', id)
-  if ticket then
+  local held = restore == '1' and roll_call and not has_tombstone('revoked', id)
+  local sender = ticket and fence == '0' and kept_hand_over(ticket)
+  if sender and sender.expires >= now then  -- its work never began, so the token works again
+    replace_holder(lock, ticket, sender, sender.expires)
+  elseif ticket then
     remove_with_key(lock, ticket)
-    if tonumber(ticket.fence) > (fence == 'inf' and math.huge or tonumber(fence)) then
+    if fence ~= NONE and fence ~= '0' and tonumber(ticket.fence) > tonumber(fence) then
       -- Granted again, to a request that was delayed. So the caller's own grant had ended.
       held = false
-      leave_note('revoked', id, now)
+      add_tombstone('revoked', id)
     else
       held = held or ticket.state ~= 'waiting'  -- a snapshot may have a holder as a waiter
     end
@@ -50,11 +54,11 @@ local function unlock(key, text)
     lock.value, held = false, true
   end
   if tombstone == '1' then
-    leave_note('left', id, now)
+    add_tombstone('left', id)
   end
   drop_expired(lock)
   admit_waiters(lock)
-  return held and 'f' or has_note('revoked', id) and 'r' or '0'
+  return held and 'f' or has_tombstone('revoked', id) and 'r' or '0'
 end
 
 work_even_if_memory_is_full()

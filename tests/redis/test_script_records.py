@@ -1,4 +1,4 @@
-"""What a ticket's record says about its holder."""
+"""What the scripts store for a ticket, and for how long."""
 
 import pytest
 
@@ -22,5 +22,40 @@ def test_a_busy_reply_shows_a_holder_that_has_said_it_is_finishing(server, mode)
         renewal = Intent("p-1", "a", terms._replace(finishing=finishing), "holding", 3, fence)
         assert lua.run(scripts.RENEW, "a", f"{fence} 0", encoded(renewal)) == b"1"
         busy = lua.run(scripts.ACQUIRE, "a", "try", claim("q-1"))
-        holder = parse_holder(busy.removeprefix(b"busy "))
+        holder = parse_holder(busy.removeprefix(b"busy "), lua.epoch)
         assert (holder.label, holder.finishing) == ("job", finishing)
+
+
+@pytest.mark.parametrize(("held", "wanted"), [("2", "3"), ("3", "2")])
+def test_a_caller_with_another_limit_queues_until_the_holders_have_left(server, held, wanted):
+    lua = Scripts(server.client)
+    lua.run(scripts.ACQUIRE, "a", "try", claim("p-1", mode=held))
+    assert lua.run(scripts.ACQUIRE, "a", "try", claim("q-0", mode=wanted)).startswith(b"busy ")
+    for n in range(1, 5):
+        assert lua.run(scripts.ACQUIRE, "a", "queue", claim(f"q-{n}", mode=wanted)) == b"queued"
+    lua.run(scripts.UNLOCK, "a", "p-1")
+    holders = [id_ for id_, text in lua.fields("ticket").items() if text.startswith("holding")]
+    assert sorted(holders) == ["q-1", "q-2", "q-3"][: int(wanted)]
+
+
+def test_a_check_finds_whether_a_holder_is_there_and_extends_nothing(server):
+    lua = Scripts(server.client)
+    fence = lua.run(scripts.ACQUIRE, "a", "try", claim("p-1"))
+    lua.run(scripts.ACQUIRE, "a", "queue", claim("p-2"))
+    lua.rest("b", "p-3", 60)
+    before = lua.fields("ticket")
+    lua.seconds += 1
+    checks = [claim(f"p-{n}", "checking", fence=fence + 1) for n in range(1, 5)]
+    assert lua.run(scripts.RENEW, "aabc", "0 0", *checks) == b"1010"
+    assert lua.fields("ticket") == before
+
+
+def test_records_that_have_rested_are_swept_as_fast_as_they_are_made(server):
+    lua = Scripts(server.client)
+    for turn in range(40):
+        names = [f"{turn}.{n}" for n in range(100)]
+        fence = lua.run(scripts.ACQUIRE, names, "try", *[claim(f"p-{name}") for name in names])
+        resting = [claim(f"p-{name}", "resting", fence=fence, lease=1500) for name in names]
+        assert lua.run(scripts.RENEW, names, "0 0", *resting) == b"1" * 100
+        lua.seconds += 1
+    assert len(lua.fields("ticket")) < 600  # of 4,000, and the last 200 were alive

@@ -8,8 +8,8 @@ TTL_MS = 3000
 START_SECONDS = 4_000_000_000  # so far ahead that Redis itself expires nothing
 
 
-def claim(id_, state="waiting", mode="exclusive", fence=0, restore=False):
-    return f"{id_} {state} {mode} {TTL_MS} 1 {fence} 0 {restore:d} []"
+def claim(id_, state="waiting", mode="exclusive", fence=0, restore=False, lease=TTL_MS, about="[]"):
+    return f"{id_} {state} {mode} {lease} 1 {fence} 0 {restore:d} {about}"
 
 
 class Scripts:
@@ -23,6 +23,17 @@ class Scripts:
 
     def begin_epoch(self):
         self.epoch = int(self.run(scripts.RENEW, [], "0 0").split()[1])
+
+    def rest(self, name, id_, seconds, mode="exclusive", about="[]"):
+        """Take a lock and let it rest, as `min_hold` and a hand-over do."""
+        fence = self.run(scripts.ACQUIRE, [name], "try", claim(id_, mode=mode))
+        resting = claim(id_, "resting", mode, fence, lease=seconds * 1000, about=about)
+        assert self.run(scripts.RENEW, [name], "0 0", resting) == b"1"
+
+    def fields(self, kind):
+        """The registry's fields of one kind, such as "ticket", without that word."""
+        found = self.client.hscan_iter("lock:", f"{kind} *", count=1000)
+        return {field.decode().split(" ", 1)[1]: value.decode() for field, value in found}
 
     def run(self, script, names, *args, client=None):
         keys = ["lock:", *(f"lock:{name}" for name in names)]

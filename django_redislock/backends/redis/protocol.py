@@ -31,16 +31,16 @@ _VERDICTS: dict[int, Verdict] = {
 
 
 def context(
-    wary: float, identity: Identity, timeout: float, process: str, channels: bytes
+    min_pause: float, identity: Identity, max_pause: float, process: str, channels: bytes
 ) -> bytes:
     """The second argument of every script, as registry.lua describes it."""
-    times = (math.ceil(wary * 1e3), identity.started_ms, timeout * 1e3)
+    times = (math.ceil(min_pause * 1e3), identity.started_ms, max_pause * 1e3)
     return b"%d %d %d %b %b" % (*times, process.encode(), channels)
 
 
 def command(request: Request, server: bytes, context: bytes, listening: bool) -> Command:
-    """Built in one piece, as every lock pays for it twice."""
-    prefix: bytes = request.shard.prefix
+    """One function with few calls, for speed: it runs twice for every lock."""
+    prefix, adopts = request.shard.prefix, request.adopts is not None
     keys, args = [prefix], [b"%d %b" % (request.epoch.id, server), context]
     if request.kind == "unlock":
         script = scripts.UNLOCK
@@ -57,7 +57,7 @@ def command(request: Request, server: bytes, context: bytes, listening: bool) ->
         keys.append(prefix + to_bytes(intent.name))
         if intent.state != "leaving":
             layout = _intent_layout(
-                os.getpid(), intent.state, intent.terms, listening, intent.proof
+                os.getpid(), intent.state, intent.terms, listening, intent.proof, adopts
             )
             lease = math.ceil(intent.lease * 1e3) if intent.lease > 0 else 1
             text = layout % (
@@ -68,9 +68,9 @@ def command(request: Request, server: bytes, context: bytes, listening: bool) ->
                 intent.age * 1e3,
                 intent.restore,
             )
-        elif intent.restore or intent.tombstone:
+        elif intent.restore or intent.tombstone or not intent.fence:
             flags = f"{intent.restore:d} {intent.tombstone:d}"
-            text = f"{intent.id} {intent.fence or 'inf'} {flags}".encode()
+            text = f"{intent.id} {intent.fence} {flags}".encode()
         else:
             text = intent.id.encode()
         args.append(text)
@@ -78,13 +78,17 @@ def command(request: Request, server: bytes, context: bytes, listening: bool) ->
 
 
 @functools.lru_cache(maxsize=512)
-def _intent_layout(pid: int, state: str, terms: Terms, listening: bool, proof: str) -> bytes:
+def _intent_layout(
+    pid: int, state: str, terms: Terms, listening: bool, proof: str, adopts: bool
+) -> bytes:
     """As `parse_intent` in records.lua reads it."""
     about = [socket.gethostname(), pid, terms.label, terms.max_hold, listening]
-    if terms.finishing:  # never with a proof, which acquire.lua expects to come last
-        about += [terms.stuck_after, None, True]
-    elif proof or terms.stuck_after is not None:
-        about += [terms.stuck_after, proof or None]
+    if proof:  # hand_over.lua looks for it at the end
+        about += [terms.stuck_after, proof]
+    elif terms.finishing or adopts:  # hand_over.lua adds an adopter's ninth item
+        about += [terms.stuck_after, None, terms.finishing]
+    elif terms.stuck_after is not None:
+        about += [terms.stuck_after, None]
     text = _compact_json(about).replace("%", "%%")
     return f"%b {state} {terms.mode} %d %d %d %d %d {text}".encode()
 
@@ -101,8 +105,8 @@ def reply(request: Request, result: bytes, subscription: Subscription | None) ->
     verdict, _, detail = result.partition(b" ")
     verdicts = (cast(Verdict, verdict.decode()),)
     if verdict == b"busy" and detail:
-        return Reply(subscription, verdicts, holder=parse_holder(detail))
-    return Reply(subscription, verdicts, limit=detail.decode())
+        return Reply(subscription, verdicts, holder=parse_holder(detail, request.epoch.id))
+    return Reply(subscription, verdicts)
 
 
 def epoch(result: bytes, now: float, identity: Identity, address: str) -> Epoch:
@@ -115,7 +119,6 @@ def epoch(result: bytes, now: float, identity: Identity, address: str) -> Epoch:
         began=now - int(age) / 1e3,
         previous=int(previous) if previous.isdigit() else 0,
         server_started=identity.started,
-        traceable=previous != b"?",
         announced=announced == b"1",
         calling=calling == b"1",
         new=new == b"1",
@@ -132,9 +135,9 @@ def message(
         shard = shard_of(registry)
         return Message("roll", subscription, shard, number=int(id_)) if shard else None
     if kind == b"open":
-        return Message("open", subscription, shard_of(rest) if rest else None)
+        return Message("open", subscription, shard) if (shard := shard_of(rest)) else None
     ticket, *numbers = rest.decode(errors="replace").split(" ")
-    if kind in (b"offer", b"granted"):  # the first release's word, with the whole lease
+    if kind == b"offer":
         return Message("offer", subscription, None, ticket, int(numbers[0]), int(numbers[1]))
     if kind == b"lost":
         return Message("lost", subscription, None, ticket, int(numbers[0]))

@@ -60,7 +60,9 @@ class Record:
     def mode_name(self) -> str:
         return self.mode if self.mode in (EXCLUSIVE, SHARED) else "semaphore"
 
-    def as_holder(self, alive: bool | None = None, expires: bool = True) -> HolderInfo:
+    def as_holder(
+        self, alive: bool | None = None, expires: bool = True, epoch_id: int = 0
+    ) -> HolderInfo:
         return HolderInfo(
             id=self.id,
             host=self.host,
@@ -69,7 +71,7 @@ class Record:
             held_for=self.age,
             expires_in=self.expires_in if expires else None,
             fence=self.fence,
-            renewed_ago=self.renewed_ago,
+            renewed_ago=self.age if self.proof else self.renewed_ago,
             ttl=self.ttl,
             max_hold=self.max_hold,
             alive=alive,
@@ -77,16 +79,17 @@ class Record:
             in_transit=bool(self.proof),
             stuck_after=self.stuck_after,
             finishing=self.finishing,
+            restored=self.fence < epoch_id,  # both are the server's time, in microseconds
         )
 
     def as_waiter(self) -> WaiterInfo:
         return WaiterInfo(self.id, self.host, self.pid, self.label, self.mode_name, self.age)
 
 
-def parse_holder(detail: bytes) -> HolderInfo:
+def parse_holder(detail: bytes, epoch_id: int) -> HolderInfo:
     """The holder in a 'busy' verdict of acquire.lua."""
     now, _, line = detail.decode().partition(" ")
-    return Record.parse(line, int(now)).as_holder()
+    return Record.parse(line, int(now)).as_holder(epoch_id=epoch_id)
 
 
 @dataclass

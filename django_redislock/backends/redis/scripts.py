@@ -6,8 +6,8 @@ _SHARED = [
     f"shared/{name}" for name in ("registry", "roll_call", "epoch", "records", "holders", "queue")
 ]
 
-ACQUIRE = Script(*_SHARED, "acquire")
-RENEW = Script(*_SHARED, "renew")
-UNLOCK = Script(*_SHARED, "unlock")
+ACQUIRE = Script(*_SHARED, "shared/hand_over", "shared/sweep", "acquire")
+RENEW = Script(*_SHARED, "shared/hand_over", "shared/sweep", "renew")
+UNLOCK = Script(*_SHARED, "shared/hand_over", "unlock")
 INSPECT = Script(*_SHARED, "shared/foreign", "inspect")
 FORCE_UNLOCK = Script(*_SHARED, "shared/foreign", "force_unlock")

@@ -8,7 +8,7 @@ local FORMAT = '1'
 local UNKNOWN = '?'
 local EPOCH_FIELDS = {'format', 'epoch', 'origin', 'roll', 'fence'}
 
-local just_moved = false  -- another server wrote the records, and no epoch has begun here yet
+local server_changed = false  -- another server wrote the records, and no epoch has begun here yet
 
 local function last_fence()
   return tonumber(changed.fence or read('fence') or 0)
@@ -31,8 +31,8 @@ local function load_epoch()
     earliest_end = tonumber(earliest_end), latest_end = tonumber(latest_end),
     listeners = tonumber(listeners),
   }
-  just_moved = server ~= SERVER and SERVER ~= UNKNOWN
-  if just_moved then
+  server_changed = server ~= SERVER and SERVER ~= UNKNOWN
+  if server_changed then
     return false
   end
   if read('roll') then
@@ -44,26 +44,19 @@ local function load_epoch()
 end
 
 local function begin_epoch(previous)
-  local id, carried, wary = string.format('%d', now_us), epoch ~= nil, tonumber(WARY_MS)
+  local id, carried, min_pause = string.format('%d', now_us), epoch ~= nil, tonumber(MIN_PAUSE_MS)
   local began = now
   if carried then
     -- The other server's clock may be ahead, and its records must look older than the epoch.
     local last_write = math.max(tonumber(read('touched') or 0), math.floor(last_fence() / 1000))
     began = math.max(now, math.min(last_write + 1, now + GRACE_MS))
     -- Holders may still be talking to that server.
-    id, wary = string.format('%d', math.max(now_us, epoch.id + 1)), GRACE_MS
-  elseif read('roll') then
-    -- The first release found the loss before us, and its listeners have heard this id.
-    local absent
-    id, absent = string.match(read('roll'), '^(%S+) %S+ (%S+)')
-    wary = absent == '-1' and GRACE_MS or wary
-  elseif read('format') then
-    previous = UNKNOWN  -- and has granted locks since
+    id, min_pause = string.format('%d', math.max(now_us, epoch.id + 1)), GRACE_MS
   end
   redis.call('HSET', REGISTRY, 'format', FORMAT)  -- so that a replica fails before it publishes
   local announced = type(redis.pcall('PUBLISH', CHANNELS .. 'all', call_text(id))) == 'number'
   local ends = now + GRACE_MS
-  local earliest_end, latest_end = now + wary, math.max(ends, now + PATIENCE_MS)
+  local earliest_end, latest_end = now + min_pause, math.max(ends, now + MAX_PAUSE_MS)
   if not announced then
     earliest_end, latest_end = ends, ends
   elseif count_listeners(PROCESS) == 0 then
@@ -87,7 +80,7 @@ local function enter_epoch(seen_fence)
   if not load_epoch() then
     begin_epoch(epoch and epoch.id or NONE)
   elseif epoch.id ~= KNOWN_EPOCH then
-    -- Nothing to do but to tell the caller.
+    -- The epoch goes on, but the caller knows an earlier one.
   elseif seen_fence > last_fence() then
     begin_epoch(NONE)
   else
@@ -98,7 +91,7 @@ local function enter_epoch(seen_fence)
     math.max(now - epoch.began, 0), epoch.announced, roll_call and 1 or 0, changed.epoch and 1 or 0)
 end
 
--- Whether a ticket was carried over, and has not been heard from in this epoch.
-local function is_unclaimed(ticket)
+-- Whether a ticket was carried over, and its process has not renewed it in this epoch.
+local function is_unconfirmed(ticket)
   return epoch and epoch.carried and ticket.renewed < epoch.began
 end

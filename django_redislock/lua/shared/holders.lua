@@ -16,7 +16,8 @@ end
 
 local function revoke(lock, ticket)
   remove_ticket(lock, ticket)
-  leave_note('revoked', ticket.id, ticket.expires)
+  -- A holder that is at work may ask after its lock until its lease ends.
+  add_tombstone('revoked', ticket.id, ticket.state == 'holding' and ticket.expires)
   publish(process_of(ticket), 'lost ' .. ticket.id .. ' ' .. ticket.fence)
 end
 
@@ -29,14 +30,15 @@ local function remove_with_key(lock, ticket)
   end
 end
 
--- A snapshot or a replica can bring back a lock that was released. Nobody wants it if its
+-- A snapshot or a replica can bring back a lock that was released. It is abandoned if its
 -- process has answered without it, or has not been heard from since the server started.
-local function is_unwanted(ticket)
-  return not roll_call and ticket.state == 'holding' and is_unclaimed(ticket)
+local function is_abandoned(ticket)
+  return not roll_call and ticket.state == 'holding' and is_unconfirmed(ticket)
     and (ticket.renewed < epoch.started or has_answered(process_of(ticket)))
 end
 
 local function drop_ended_holders(lock)
+  -- Each late answer to a roll call can show more tickets to be abandoned.
   local outcome = epoch and epoch.carried and not roll_call and epoch.id .. '+' .. #answered()
   if outcome and lock.checked ~= outcome then
     lock.checked, lock.cursor, lock.earliest = outcome, NONE, 0
@@ -49,12 +51,12 @@ local function drop_ended_holders(lock)
     ticket, earliest = find_ticket(lock.first), lock.latest
   end
   lock.cursor, changed[lock.field] = NONE, lock
-  local steps = 0  -- of its own, so that no lock of a batch is passed over
+  local steps = 0  -- the first is free, so that each lock of a batch gets at least one
   while ticket and ticket.state ~= 'waiting' do
     if steps > 0 and steps_left == 0 then
       lock.cursor = ticket.id
       return
-    elseif ticket.expires < now or is_unwanted(ticket) then
+    elseif ticket.expires < now or is_abandoned(ticket) then
       remove_ticket(lock, ticket)
     else
       earliest = math.min(earliest, ticket.expires)
@@ -102,7 +104,7 @@ local function open_lock(key, value)
       redis.call('DEL', key)
       value = false
     end
-  elseif not value and (is_unclaimed(tickets[lock.first]) or just_moved or server_may_evict()) then
+  elseif not value and (is_unconfirmed(tickets[lock.first]) or server_changed or server_may_evict()) then
     redis.call('SET', key, ours, 'PXAT', string.format('%d', lock.latest))
     value = ours
   elseif value ~= ours then  -- deleted or overwritten on purpose
@@ -110,7 +112,7 @@ local function open_lock(key, value)
       revoke(lock, find_ticket(lock.first))
       steps_left = math.max(steps_left - 1, 0)
     until lock.holders == 0 or steps_left == 0
-    lock.condemned = lock.holders > 0
+    lock.revoking = lock.holders > 0
   end
   lock.value = value
   return lock
@@ -130,15 +132,17 @@ end
 -- The caller's own ticket, unless it belongs to a group that is being revoked.
 local function own_ticket(lock, id)
   local ticket = find_ticket(id)
-  if ticket and lock.condemned and ticket.state ~= 'waiting' then
+  if ticket and lock.revoking and ticket.state ~= 'waiting' then
     revoke(lock, ticket)
     return nil
   end
   return ticket
 end
 
+-- Only tickets of one mode share a lock. So a caller with another limit waits until the
+-- holders have left, and no holder's limit is exceeded.
 local function has_room(lock, ticket)
-  if lock.condemned or lock.value and lock.value ~= key_value(ticket) then
+  if lock.revoking or lock.value and lock.value ~= key_value(ticket) then
     return false
   end
   return lock.holders == 0 or ticket.mode == 'shared'

@@ -121,14 +121,19 @@ local function remove_ticket(lock, ticket)
   changed[lock.field] = lock.first ~= NONE and lock
 end
 
--- A ticket that has gone can leave a note, for requests that are late or repeated:
+-- A ticket that has gone can leave a tombstone, for requests that are late or repeated:
 -- 'left' if it must not come back, and 'revoked' if it was taken from its holder.
-local NOTE_MS = 120000  -- as long as TCP lets a packet live
+local TOMBSTONE_MS = 120000  -- as long as TCP lets a packet live
 
-local function leave_note(kind, id, from)
-  changed[kind .. ' ' .. id] = string.format('%d', math.max(from, now) + NOTE_MS)
+-- Records that this script leaves behind to expire, and that a sweep must later remove.
+local left_to_expire = 0
+
+-- Its time counts from now, or from `from` if that is later.
+local function add_tombstone(kind, id, from)
+  changed[kind .. ' ' .. id] = string.format('%d', math.max(from or 0, now) + TOMBSTONE_MS)
+  left_to_expire = left_to_expire + 1
 end
 
-local function has_note(kind, id)
+local function has_tombstone(kind, id)
   return changed[kind .. ' ' .. id] or read(kind .. ' ' .. id)
 end

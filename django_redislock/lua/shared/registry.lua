@@ -4,16 +4,18 @@
 --   KEYS[1]  the registry
 --   ARGV[1]  "<epoch> <server>": the epoch that the caller knows, and the run_id of the
 --            server that it is connected to, or '?'
---   ARGV[2]  "<wary> <started> <patience> <process> <channels>": for how many ms more the
---            caller distrusts the count of listeners, when the server started, how long to
---            wait for a silent listener, who calls, and what our channels' names start with
+--   ARGV[2]  "<min pause> <started> <max pause> <process> <channels>". If this call begins a
+--            roll call, that lasts at least `min pause` ms, as some holders may not have
+--            subscribed yet, and waits at most `max pause` ms for a silent subscriber.
+--            `started` is when the server started, `process` is the caller's id, and our
+--            channels' names start with `channels`.
 --
 -- Redis does not roll a failed script back, so changes and messages are
 -- collected here and applied together by commit().
 
 local REGISTRY = KEYS[1]
 local KNOWN_EPOCH, SERVER = string.match(ARGV[1], '^(%S+) (%S+)')
-local WARY_MS, STARTED, PATIENCE_MS, PROCESS, CHANNELS =
+local MIN_PAUSE_MS, STARTED, MAX_PAUSE_MS, PROCESS, CHANNELS =
   string.match(ARGV[2], '^(%d+) (%d+) (%d+) (%S+) (.*)')
 local NONE = '-'
 local unpack = table.unpack or unpack  -- Lua 5.4 has moved it

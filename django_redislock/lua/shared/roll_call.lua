@@ -7,12 +7,9 @@ local CALL_AGAIN_MS = 100
 local epoch      -- see epoch.lua
 local roll_call  -- while one is open: {ends, answered}
 
--- A script of the first release ends a roll call when it has counted this down to zero.
-local NEVER_COUNTED_DOWN = 1000000
-
+-- The third item is unused, and keeps the stored format.
 local function save_roll_call()
-  changed.roll = string.format('%s %d %d %s',
-    epoch.id, roll_call.ends, NEVER_COUNTED_DOWN, roll_call.answered)
+  changed.roll = string.format('%s %d 0 %s', epoch.id, roll_call.ends, roll_call.answered)
 end
 
 local function call_text(id)

@@ -23,8 +23,13 @@ PROTECTIONS = {
         "lock.waiters > 0 and not roll_call do",
         "lock.waiters > 0 do",
     ),
-    "patience-with-silence": ("flush-in-a-stall", LUA, "math.max(ends, now + PATIENCE_MS)", "ends"),
-    "drop-unwanted": ("snapshot-from-before-the-grant", LUA, "or is_unwanted(ticket) then", "then"),
+    "wait-for-the-silent": ("flush-in-a-stall", LUA, "math.max(ends, now + MAX_PAUSE_MS)", "ends"),
+    "drop-abandoned": (
+        "snapshot-from-before-the-grant",
+        LUA,
+        "or is_abandoned(ticket) then",
+        "then",
+    ),
     "short-offer": (
         "stall-in-the-queue",
         LUA,
@@ -41,7 +46,7 @@ PROTECTIONS = {
     "put-back-carried": (
         "eviction-before-a-failover",
         LUA,
-        "(is_unclaimed(tickets[lock.first]) or",
+        "(is_unconfirmed(tickets[lock.first]) or",
         "(",
     ),
     "holder-was-waiter": (
@@ -50,11 +55,11 @@ PROTECTIONS = {
         "ticket.state == 'waiting' and intent.restore",
         "false",
     ),
-    "note-left": ("late-request", LUA, "if tombstone == '1' then", "if false then"),
-    "note-revoked": (
+    "tombstone-left": ("late-request", LUA, "if tombstone == '1' then", "if false then"),
+    "tombstone-revoked": (
         "unheard-revocation-and-a-lost-reply",
         LUA,
-        "leave_note('revoked', ticket.id, ticket.expires)",
+        "add_tombstone('revoked', ticket.id, ticket.state == 'holding' and ticket.expires)",
         "",
     ),
     "fence-from-clock": (
@@ -69,7 +74,7 @@ PROTECTIONS = {
         "intent.restore and roll_call or",
         "intent.restore or",
     ),
-    "wary-of-new-server": ("long-restart", Link.commands, "max(until - self._clock(), 0)", "0"),
+    "grace-on-new-server": ("long-restart", Link.commands, "max(until - self._clock(), 0)", "0"),
     "subscription-follows": (
         "flush-in-a-stall-after-a-failover",
         Link.forget,
