@@ -66,6 +66,10 @@ class BaseBackend(ABC):
     def any_taken(self, names: Sequence[str]) -> bool:
         return bool(self.inspect(names))
 
+    def names_with_waiters(self) -> list[str]:
+        """At least those of the names that someone is waiting for."""
+        return self.find_names(lambda name: True, quick=True).names
+
     def shard_of(self, name: str) -> Shard:
         return self._only_shard
 
