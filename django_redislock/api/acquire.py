@@ -12,7 +12,7 @@ from ..core.hold import Hold
 from ..core.keeper import Keeper
 from ..core.ports import Port
 from ..core.process import keeper_of
-from ..exceptions import LockBusy, LockUnavailable
+from ..exceptions import LockBusy, LockLost, LockUnavailable
 from ..orm.transaction import FAILED, anything_is_kept
 from .busy import SecondChance
 from .endings import abandon
@@ -20,7 +20,7 @@ from .handover import HandOver
 from .lease import Lease
 from .names import Names, in_namespace
 from .options import Options
-from .reentry import Surroundings
+from .reentry import Surroundings, take_back_hand_over
 from .runners import current_runner
 from .scope import Scope, guard_without_scope, innermost
 from .state import LeaseState
@@ -96,6 +96,8 @@ async def _try(
     if not source and (innermost.get() or anything_is_kept()):
         around = Surroundings(keeper, names, terms.mode)
         held = await around.find_holds(bool(scope), give_up_at, port)
+    elif source and anything_is_kept():
+        held = await port.call_in_orm_thread(take_back_hand_over, keeper, names, source.proof)
     runner, holds, new = scope.runner if scope else current_runner(), [], []
     for name in names:
         if not (hold := held.get(name)):
@@ -105,10 +107,12 @@ async def _try(
     if scope:
         scope.state = state
     try:
+        if held and (not around or around.takes_again):
+            state.count_min_hold_from_now()
         if around:
             await around.take(state, give_up_at, port)
         else:
-            await state.take(give_up_at, port, source.adopts if source else ())
+            await state.take(give_up_at, port, source.adopts if source and new else ())
         # One new grant is sure. Of several, or of those that were held, any may be in doubt by now.
         if (len(holds) > 1 or not new) and not state.sure and options.on_lost == "raise":
             await state.confirm(port)
@@ -119,11 +123,15 @@ async def _try(
                 hold.open_grant()
                 if anyone_listens:
                     await port.call(hold.report_grant)
+            if source and new:
+                await state.renew(port)  # which uses the token up
             return state
     except GeneratorExit:  # the task is being destroyed, and can't wait for anything
         abandon(state)
         raise
-    except BaseException:
+    except BaseException as error:
+        if source and not isinstance(error, LockLost):  # no work has begun, so the token stands
+            state.hand_over_at_end(options.wait or 0, source.proof)
         await give_back(state, scope, port)
         raise
     await give_back(state, scope, port)

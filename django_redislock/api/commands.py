@@ -28,34 +28,24 @@ def _print_each_problem_once(options: Options) -> Iterator[None]:
     if logger.hasHandlers() or options.on_lost == "log":
         yield
         return
-    handler = _ErrorsLast(logging.WARNING)
-    logger.addHandler(handler)
+    held_back: list[logging.LogRecord] = []
+
+    def hold_back_the_first_error(record: logging.LogRecord) -> bool:
+        if record.levelno < logging.ERROR or held_back:
+            return True
+        held_back.append(record)
+        return False
+
+    logger.addFilter(hold_back_the_first_error)
     try:
         yield
     except LockLost:
-        handler.errors.clear()
+        held_back.clear()
         raise
     finally:
-        logger.removeHandler(handler)
-        for record in handler.errors:
-            _print(record)
-
-
-class _ErrorsLast(logging.Handler):
-    def __init__(self, level: int) -> None:
-        super().__init__(level)
-        self.errors: list[logging.LogRecord] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno < logging.ERROR or self.errors:  # only the first can come again
-            _print(record)
-        else:
-            self.errors.append(record)
-
-
-def _print(record: logging.LogRecord) -> None:
-    if logging.lastResort:
-        logging.lastResort.handle(record)
+        logger.removeFilter(hold_back_the_first_error)
+        for record in held_back:
+            logger.handle(record)
 
 
 @contextlib.contextmanager

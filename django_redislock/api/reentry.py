@@ -26,7 +26,7 @@ class Surroundings:
         self._names = names
         self._mode = mode
         self._in_the_way: list[Scope] = []  # they enclose the caller, which may not re-enter them
-        self._takes_again = False
+        self.takes_again = False  # what its transaction has been keeping
 
     async def find_holds(self, is_scope: bool, give_up_at: float, port: Port) -> dict[str, Hold]:
         """Those that the caller may share. Call `take()` next, before anything else is awaited."""
@@ -34,7 +34,7 @@ class Surroundings:
         if kept_in_any_thread(self._keeper, self._names):
             for hold in await port.call_in_orm_thread(self._kept_here, give_up_at):
                 if hold.granted and not any(hold.leases.values()):  # else a sibling task has it
-                    held[hold.name], self._takes_again = hold, True
+                    held[hold.name], self.takes_again = hold, True
         runners = (current_runner(), awaiting_task())
         for name in self._names:
             found = list(enclosing(self._keeper, name))
@@ -48,8 +48,6 @@ class Surroundings:
         return held
 
     async def take(self, state: LeaseState, give_up_at: float, port: Port) -> None:
-        if self._takes_again:
-            state.count_min_hold_from_now()
         # We may be occupying the ORM's thread, so their release must not queue there.
         blocked = [s for s in self._in_the_way if isinstance(s, AsyncScope) and port is BLOCKING]
         for scope in blocked:
@@ -88,6 +86,19 @@ class Surroundings:
                 f"{_describe(self._mode)} would wait for itself. Take the stronger lock first.",
                 name=hold.name,
             )
+
+
+def take_back_hand_over(keeper: Keeper, names: Names, proof: str) -> dict[str, Hold]:
+    """The holds of a token whose sender's transaction is open in this very thread.
+
+    A task that runs in its caller would else wait for a commit that waits for the task.
+    """
+    kept = list(kept_in_this_thread(keeper, names))
+    for earlier, _ in kept:
+        if (sender := cast(LeaseState, earlier)).hands_over_to(proof):
+            sender.cancel_hand_over()
+            return {hold.name: hold for hold in sender.holds}
+    return {}
 
 
 def _describe(mode: str) -> str:

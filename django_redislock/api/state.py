@@ -244,6 +244,12 @@ class LeaseState:
     def hand_over_at_end(self, within: float, proof: str) -> None:
         self.min_hold, self._hand_over = 0, (within, proof)
 
+    def hands_over_to(self, proof: str) -> bool:
+        return self._hand_over is not None and self._hand_over[1] == proof
+
+    def cancel_hand_over(self) -> None:
+        self._hand_over = None
+
     def hurry(self) -> None:
         """If it ends in doubt, count it as lost rather than sit an outage out."""
         self._waits_for_verdict = False
@@ -293,7 +299,7 @@ class LeaseState:
             with self.keeper.mutex:
                 for hold in self._unshared_holds():
                     hold.ticket.mark_finishing()
-            run_blocking(self._renew(BLOCKING))
+            run_blocking(self.renew(BLOCKING))
 
     def transaction_ended(self, transaction: Transaction, ending: Ending) -> None:
         self._transactions = [other for other in self._transactions if other is not transaction]
@@ -311,7 +317,7 @@ class LeaseState:
             for hold in self.holds:
                 hold.leases[id(self)] = False
             if transactions and raises:  # the release would show a loss too late to stop a commit
-                await self._renew(port)
+                await self.renew(port)
         else:
             try:
                 if self.commit_fence:
@@ -334,7 +340,7 @@ class LeaseState:
             return True
         return False
 
-    async def _renew(self, port: Port) -> None:
+    async def renew(self, port: Port) -> None:
         """Ask the backend now, so that `lost` is up to date. An outer lease asks at its own end."""
         try:
             if tickets := [hold.ticket for hold in self._unshared_holds()]:
@@ -343,7 +349,9 @@ class LeaseState:
             logger.warning("Lock %r can't be checked: %s", error.name, error)
 
     def _unshared_holds(self) -> list[Hold]:
-        return [hold for hold in self.holds if not any(hold.leases.values())]
+        """Those that no other running lease uses."""
+        me = id(self)
+        return [hold for hold in self.holds if sum(hold.leases.values()) == hold.leases.get(me)]
 
     async def _leave_fence(self, fence: Fence, ending: Ending, port: Port) -> None:
         self.commit_fence = None

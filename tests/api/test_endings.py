@@ -80,6 +80,14 @@ class TestByHand:
         lock.__exit__(None, None, None)
         assert (taken(), blocks._unpaired) == ([], {})
 
+    def test_an_exit_that_is_kept_serves_each_entry(self):
+        leave = lock.__exit__
+        for _ in range(3):
+            lock.__enter__()
+            assert taken() == ["a"]
+            leave(None, None, None)
+            assert (taken(), blocks._unpaired) == ([], {})
+
     def test_exits_may_be_pushed_after_their_entries(self):
         with contextlib.ExitStack() as stack:
             for name in "abc":

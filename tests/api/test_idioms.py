@@ -108,6 +108,36 @@ def test_a_lease_opens_a_scope_once():
         pytest.fail("the body ran")
 
 
+class TestALeaseInsideItsOwnScope:
+    @pytest.mark.parametrize("bare", [False, True])
+    def test_it_reenters(self, lock, bare):
+        with lock().acquire() if bare else lock() as lease:
+            with lease as inner:
+                assert inner is lease is current_lease()
+            assert taken() == list(lease.names)
+            lease.check()
+        assert taken() == []
+
+    def test_async_too(self):
+        async def main():
+            async with distributed_lock("a") as lease:
+                async with lease:
+                    pass
+                return taken()
+
+        assert (asyncio.run(main()), taken()) == (["a"], [])
+
+    def test_a_failure_there_leaves_the_min_hold(self):
+        with distributed_lock("a", min_hold=5) as lease, contextlib.suppress(KeyError), lease:
+            raise KeyError
+        assert get_lock("a").resting
+
+    def test_a_loss_is_raised_by_both(self):
+        with pytest.raises(LockLost), distributed_lock("a") as lease:
+            with pytest.raises(LockLost), lease:
+                lose_lease()
+
+
 def test_a_lease_has_only_its_documented_members():
     with distributed_lock("a") as lease:
         assert isinstance(lease, Lease)

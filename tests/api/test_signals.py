@@ -1,16 +1,26 @@
 """What a Django program's receivers and log handlers get."""
 
 import asyncio
+import gc
 import logging
+import sys
 
 import pytest
 from django.db import transaction
 
-from django_redislock import LockBusy, LockLost, LockUnavailable, distributed_lock, signals
+from django_redislock import (
+    LockBusy,
+    LockLost,
+    LockUnavailable,
+    distributed_lock,
+    force_release,
+    signals,
+)
 from django_redislock.testing import held_elsewhere, lose_lease
 
 from ..app.models import Account
 from ..support.servers import free_port
+from ..support.waiting import wait_until
 from ..support.web import taken
 
 pytestmark = pytest.mark.usefixtures("redislock")
@@ -58,6 +68,30 @@ def test_released_is_sent_once_after_the_commit(connect):
             distributed_lock("a").acquire().release()
         assert heard == []
     assert heard == ["a"]
+
+
+def test_a_receiver_that_exits_does_not_silence_later_losses(connect):
+    heard = []
+    connect(signals.lock_lost, lambda name, **details: heard.append(name) or sys.exit())
+    for name in "ab":
+        with pytest.raises(LockLost), distributed_lock(name):
+            force_release(name)
+            wait_until(lambda name=name: name in heard, 10)
+
+
+@pytest.mark.parametrize("lost_before", [False, True])
+def test_a_lease_that_is_dropped_has_one_end(connect, lost_before):
+    heard = []
+    for signal in (signals.lock_released, signals.lock_lost):
+        connect(signal, lambda signal, name, **details: heard.append((signal, name)))
+    lease = distributed_lock("a").acquire()
+    if lost_before:
+        lose_lease(lease)
+    del lease
+    distributed_lock("b").acquire()
+    gc.collect()
+    wait_until(lambda: len(heard) > 1, 10)
+    assert heard == [(signals.lock_lost, "a"), (signals.lock_lost, "b")]
 
 
 def test_each_event_is_logged_on_one_line(caplog):

@@ -1,6 +1,7 @@
 """Imports point one way, and the core's decisions have no I/O."""
 
 import ast
+import graphlib
 import importlib.util
 
 import pytest
@@ -25,6 +26,7 @@ def imports_of(path):
     ("layer", "forbidden"),
     [
         ("api", (*ADAPTERS, "backends.redis")),
+        ("orm", (*ADAPTERS, "api", "backends.redis")),
         ("core", (*ADAPTERS, "api", "orm", "backends.redis")),
         ("backends", (*ADAPTERS, "api", "orm", "core")),
         ("utils", (*ADAPTERS, "api", "orm", "core", "backends")),
@@ -47,3 +49,18 @@ def test_decisions_need_no_clock_thread_or_socket(module):
         "socket",
     }
     assert not [name for name in imported if name.startswith("django_redislock.utils")]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Not even for a type checker. A package may import its own modules, and they their package."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    needs = {
+        module: {one for name in imports_of(path) for one in (name, name.rpartition(".")[0])}
+        & paths.keys()
+        for module, path in paths.items()
+    }
+    assert any(needs.values())
+    graphlib.TopologicalSorter(needs).prepare()

@@ -1,0 +1,100 @@
+"""Work is skipped only for a holder that is alive or has succeeded."""
+
+import asyncio
+
+import pytest
+
+from django_redislock import LockBusy, distributed_lock, get_lock
+from django_redislock.testing import held_elsewhere
+
+from ..support.jobs import start_holder
+from ..support.locks import calls
+from ..support.waiting import wait_until
+
+
+def run(name="a", **options):
+    return distributed_lock(name, on_busy="skip", **options)(lambda: "ran")()
+
+
+def arun(name="a", **options):
+    return asyncio.run(distributed_lock(name, on_busy="skip", **options)(asyncio.sleep)(0, "ran"))
+
+
+@pytest.mark.parametrize("job", [run, arun])
+@pytest.mark.parametrize("mode", [{}, {"limit": 1}])
+def test_a_killed_holders_lease_is_waited_out(server, spawn, job, mode):
+    start_holder(spawn, options={"ttl": 1, **mode}).kill()
+    assert job(**mode) == "ran"
+
+
+def test_so_is_that_of_one_that_is_connected_and_no_longer_renews(server, spawn):
+    start_holder(spawn, options={"ttl": 3}).freeze()
+    wait_until(lambda: not (lock := get_lock("a")) or lock.holders[0].renewed_ago > 1.5)
+    assert run() == "ran"
+
+
+def test_a_lease_that_outlasts_both_wait_and_ttl_is_an_error(server, spawn):
+    start_holder(spawn, options={"ttl": 600}).kill()
+    with pytest.raises(LockBusy, match="neither done nor skipped"):
+        run()
+
+
+def test_a_longer_wait_counts(server, use_redis, spawn):
+    start_holder(spawn, options={"ttl": 2}).kill()
+    use_redis(server.url, lock={"TTL": 0.1})
+    assert run(wait=30, ttl=30) == "ran"
+
+
+def test_of_two_that_wait_it_out_one_runs(server, spawn, threads):
+    start_holder(spawn, options={"ttl": 1}).kill()
+
+    @distributed_lock("a", on_busy="skip")
+    def job():
+        return wait_until(lambda: any(one.done() for one in runs))
+
+    runs = []
+    runs += [threads.submit(job) for _ in range(2)]
+    assert {one.result() for one in runs} == {None, True}
+
+
+def test_a_live_holder_is_skipped_for_without_a_second_try(server, spawn):
+    start_holder(spawn, options={"ttl": 600})
+    assert run("b") == "ran"
+    server.client.config_resetstat()
+    assert run() is None
+    assert calls(server.client, "pubsub|numsub") + calls(server.client, "pubsub") == 1
+
+
+def test_one_live_reader_is_enough(server, spawn):
+    dead = start_holder(spawn, options={"ttl": 600, "shared": True})
+    with held_elsewhere("a", shared=True):
+        dead.kill()
+        assert run() is None
+
+
+def succeed(parent):
+    distributed_lock("a", min_hold=9).acquire().release()
+
+
+def test_a_run_that_succeeded_and_exited_is_skipped_for(server, spawn):
+    (child := spawn(succeed)).recv()
+    child.kill()
+    assert run() is None
+
+
+def test_another_programs_key_is_skipped_for(server):
+    server.client.set("lock:a", "theirs")
+    assert run() is None
+
+
+def test_without_a_subscription_a_renewal_shows_that_the_holder_lives(server, spawn):
+    server.client.execute_command("ACL", "SETUSER", "default", "resetchannels")
+    holder = start_holder(spawn, options={"ttl": 2})
+    assert run() is None
+    holder.kill()
+    assert run() == "ran"
+
+
+def test_an_on_busy_function_is_not_kept_waiting(server, spawn):
+    start_holder(spawn, options={"ttl": 600}).kill()
+    assert distributed_lock("a", on_busy=lambda busy: "busy")(lambda: "ran")() == "busy"
