@@ -12,6 +12,7 @@ from django_redis.pool import ConnectionFactory
 from django_redislock import distributed_lock
 
 from .support.children import Child
+from .support.databases import stores, use_database  # noqa: F401
 from .support.locks import MODES
 from .support.proxy import Proxy
 from .support.servers import Nursery, RedisServer, cache_settings
@@ -83,13 +84,15 @@ def server(start_redis, use_redis):
     return server
 
 
-@pytest.fixture(params=["fakeredis", "redis"])
+@pytest.fixture(params=["fakeredis", "redis", *stores()])
 def any_backend(request, settings):
-    """Run the test on fakeredis and on a real server."""
+    """Run the test on fakeredis, on a real Redis, and on each kind of database."""
     if request.param == "redis":
         request.getfixturevalue("server")
-    else:
+    elif request.param == "fakeredis":
         settings.REDISLOCK = {"default": {"BACKEND": "django_redislock.testing.FakeBackend"}}
+    else:
+        request.getfixturevalue("use_database")(request.param)
 
 
 @pytest.fixture

@@ -7,6 +7,10 @@ settings as JSON in LOCK_TEST_SETTINGS.
 import json
 import os
 
+import pymysql
+
+pymysql.install_as_MySQLdb()  # it needs no compiler
+
 SECRET_KEY = "tests"
 ALLOWED_HOSTS = ["testserver", "localhost", "127.0.0.1"]
 USE_TZ = True
@@ -51,5 +55,8 @@ DATABASES = {
     "other": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
 }
 REDISLOCK = {"default": {"BACKEND": "django_redislock.testing.FakeBackend"}}
+LOCK_DATABASE = None  # the entry of the alias "locks", for tests of DatabaseBackend
 
 globals().update(json.loads(os.environ.get("LOCK_TEST_SETTINGS", "{}")))
+if LOCK_DATABASE:
+    DATABASES["locks"] = LOCK_DATABASE

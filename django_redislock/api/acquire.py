@@ -21,7 +21,7 @@ from .lease import Lease
 from .names import Names, in_namespace
 from .options import Options
 from .reentry import Surroundings, take_back_hand_over
-from .runners import current_runner
+from .runners import awaiting_task, current_runner
 from .scope import Scope, guard_without_scope, innermost
 from .state import LeaseState
 
@@ -59,6 +59,8 @@ async def acquire(
         except LockBusy as busy:
             second_chance = second_chance or SecondChance(keeper, options, started_at, give_up_at)
             if refusal := await second_chance.wait_or_refuse(busy, port):
+                waited = keeper.clock() - started_at if give_up_at > started_at else 0
+                backend.history.record_busy(busy.name or "", terms, waited, busy.holder)
                 await _report(refusal, options.using, terms, keeper.clock() - started_at, port)
                 raise refusal from None
         except LockUnavailable as error:
@@ -68,9 +70,14 @@ async def acquire(
             logger.warning("The work goes ahead without its lock %r: %s", error.name, error)
             state = LeaseState([Hold(keeper, name, terms) for name in names], options)
             state.start_lost()
+    for hold in state.holds:
+        if hold.ticket.sequence and hold.ticket.granted_at >= started_at:  # it has stood in line
+            backend.history.record_wait(terms, keeper.clock() - started_at)
+            break
     lease = Lease(state)
     if scope:
-        scope.state, state.has_scope = state, True
+        scope.state = state
+        state.bind_to_scope()
         scope.open(lease)
     else:
         if options.fenced:
@@ -98,7 +105,9 @@ async def _try(
         held = await around.find_holds(bool(scope), give_up_at, port)
     elif source and anything_is_kept():
         held = await port.call_in_orm_thread(take_back_hand_over, keeper, names, source.proof)
-    runner, holds, new = scope.runner if scope else current_runner(), [], []
+    # Sync code that a task awaits holds that task up, and with it the locks of its scopes.
+    runner = (around and awaiting_task()) or (scope.runner if scope else current_runner())
+    holds, new = [], []
     for name in names:
         if not (hold := held.get(name)):
             new.append(hold := Hold(keeper, name, terms, runner))

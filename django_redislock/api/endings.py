@@ -12,6 +12,7 @@ import atexit
 import sys
 import threading
 
+from ..backends.history.writer import flush_all
 from ..core.ports import ASYNC, BLOCKING, run_blocking
 from ..orm.transaction import (
     ABANDONED,
@@ -89,3 +90,4 @@ def _at_exit() -> None:
                 state.hurry()
                 end_here(state, succeeded=not crashed)
     threads.finish_calls(_LONGEST_EXIT_DELAY)
+    flush_all()

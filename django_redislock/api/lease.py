@@ -139,6 +139,8 @@ class Lease(ContextManager["Lease"]):
         else:
             scope.state, scope.took_its_lease = state, False
             state.bind_to_scope()
+            for hold in state.holds:  # it may have been passed to another thread
+                hold.runner = scope.runner
         if state.options.on_lost == "raise" or not state.running:
             self._raise_unless_held()
         scope.open(self)

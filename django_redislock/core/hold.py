@@ -43,7 +43,7 @@ class Hold:
     ) -> None:
         self.keeper = keeper
         self.name = name
-        self.runner = runner  # the thread, task or greenlet that asked
+        self.runner = runner  # the thread or task that works under it
         # The id of each lease that needs it, and whether that lease's work is still running.
         self.leases: dict[int, bool] = {}
         self.watchers: list[Callable[[], None]] = []  # called as soon as it is lost
@@ -150,10 +150,14 @@ class Hold:
         if self.ticket.lost or not self.outlives_its_owner:
             self.report_end()
         elif self._close_grant():  # nothing renews it any more, so it is as good as lost
-            self._send(signals.lock_lost, held=self._age())
+            self._record_loss()
 
     def _announce_loss(self) -> None:
         logger.error("Lock %r was lost after %.1f s.", self.name, self._age())
+        self._record_loss()
+
+    def _record_loss(self) -> None:
+        self.keeper.backend.history.record_loss(self.name, self.ticket.terms, self._age())
         self._send(signals.lock_lost, held=self._age())
 
     def _age(self) -> float:

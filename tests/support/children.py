@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from django.conf import settings
+from django.db import connections
 from django.test import override_settings
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +21,7 @@ context.set_forkserver_preload(["tests.support.child_setup", "pytest", "tests.su
 
 
 def lock_settings():
-    return {"CACHES": settings.CACHES, "REDISLOCK": settings.REDISLOCK}
+    return {name: getattr(settings, name) for name in ("CACHES", "REDISLOCK", "LOCK_DATABASE")}
 
 
 def program_environment(**more_settings):
@@ -113,6 +114,8 @@ def _run(parent, overrides, function, args):
     from . import child_setup  # noqa: F401
 
     override_settings(**overrides).enable()
+    if settings.LOCK_DATABASE:
+        connections.settings["locks"] = settings.LOCK_DATABASE
     _report(parent, function, args)
 
 

@@ -9,6 +9,7 @@ MODES = {
     "semaphore": {"key": "a", "limit": 2},
     "several": {"key": ["b", "a"]},
 }
+HISTORY = b"django_redislock:history:"
 
 
 def is_free(name="a"):
@@ -36,6 +37,6 @@ def calls(client, command):
 
 def leftovers(client):
     """Keys and registry records beyond the registry's own bookkeeping."""
-    keys = [key for key in client.scan_iter("lock:*") if key != b"lock:"]
+    keys = [key for key in client.scan_iter("lock:*") if key != b"lock:" and HISTORY not in key]
     records = [field for field in client.hkeys("lock:") if field.startswith((b"lock", b"ticket"))]
     return keys + records
