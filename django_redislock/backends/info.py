@@ -32,11 +32,13 @@ class HolderInfo:
     resting: bool = False
     stuck: str | None = None
     stuck_after: float | None = None  # None: as the alias says
-    # Handed over, and not yet resumed. `held_for` and `renewed_ago` count from the hand-over.
+    # Handed over, and not yet resumed. `renewed_ago` is then the time since the hand-over.
     in_transit: bool = False
     finishing: bool = False  # its work has committed, and it only runs its on_commit hooks
     # Only in a "busy" reply: granted before the store last forgot, so maybe released since.
     restored: bool = False
+    heard_at: float | None = None  # where `alive` can't be told: it rises while its process runs
+    deadlock: tuple[str, ...] = ()  # the circle of locks that it waits through, ending with its own
 
     def __str__(self) -> str:
         if self.host is None:

@@ -100,7 +100,7 @@ local function acquire(lock, intent, ticket)
   end
   remove_ticket(lock, ticket)
   local holder = lock.holders > 0 and find_ticket(lock.first)
-  return holder and string.format('busy %d %s ', now, holder.id) .. holder:encode() or 'busy'
+  return holder and 'busy ' .. describe_holder(holder) or 'busy'
 end
 
 local function acquire_one(key, intent)
@@ -156,4 +156,4 @@ end
 local result = #KEYS > 2 and acquire_all() or acquire_one(KEYS[2], intent)
 sweep()
 commit()
-return result
+return with_expiries(result)

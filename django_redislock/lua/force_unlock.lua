@@ -36,4 +36,4 @@ if settled then
   admit_waiters(lock)
 end
 commit()
-return freed and 1 or 0
+return with_expiries(freed and 1 or 0)

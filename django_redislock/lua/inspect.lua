@@ -49,4 +49,4 @@ for i = 2, #KEYS do
   end
 end
 commit()
-return result
+return with_expiries(result)

@@ -81,7 +81,7 @@ local function renew_holder(lock, intent, ticket)
   elseif tonumber(ticket.fence) > tonumber(intent.fence) then
     return false  -- a later grant to the same id, by a request that was delayed
   elseif ticket.state == 'holding' and intent.state == 'resting' then
-    ticket.state, ticket.expires, ticket.since = 'resting', now, intent.since
+    ticket.state, ticket.expires = 'resting', now
     left_to_expire = left_to_expire + 1
   elseif ticket.state ~= intent.state then
     return false
@@ -149,4 +149,4 @@ if left_to_expire > 0 then
 end
 changed.touched = string.format('%d', now)  -- always a write, for replicas to acknowledge
 commit()
-return table.concat(verdicts)
+return with_expiries(table.concat(verdicts))

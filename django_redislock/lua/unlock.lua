@@ -73,4 +73,4 @@ for i = 2, #KEYS do
 end
 changed.touched = string.format('%d', now)  -- always a write, for replicas to acknowledge
 commit()
-return string.find(verdicts, '[^f]') and verdicts or offers > 0 and 2 or 1
+return with_expiries(string.find(verdicts, '[^f]') and verdicts or offers > 0 and 2 or 1)

@@ -59,3 +59,34 @@ def test_records_that_have_rested_are_swept_as_fast_as_they_are_made(server):
         assert lua.run(scripts.RENEW, names, "0 0", *resting) == b"1" * 100
         lua.seconds += 1
     assert len(lua.fields("ticket")) < 600  # of 4,000, and the last 200 were alive
+
+
+FINDERS = {
+    "a caller": (scripts.ACQUIRE, "a", "try", claim("q-1")),
+    "a sweep": (scripts.ACQUIRE, "b", "try", claim("q-1")),
+    "a renewal": (scripts.RENEW, "a", "0 0", claim("q-1")),
+    "a release": (scripts.UNLOCK, "a", "q-1"),
+    "a listing": (scripts.INSPECT, "a"),
+    "a forced release": (scripts.FORCE_UNLOCK, "a", "q-1"),
+}
+
+
+@pytest.mark.parametrize("finder", FINDERS)
+def test_whoever_drops_a_dead_holder_reports_it_once(server, finder):
+    lua = Scripts(server.client)
+    lua.run(scripts.ACQUIRE, "a", "try", claim("p-1"))
+    lua.seconds += 4
+    lua.run(*FINDERS[finder])
+    lua.run(*FINDERS[finder])
+    assert lua.expiries == [("a", "p-1")]
+
+
+def test_a_min_hold_and_an_offer_that_run_out_are_not_reported(server):
+    lua = Scripts(server.client)
+    lua.rest("a", "p-1", 1)
+    lua.run(scripts.ACQUIRE, "b", "try", claim("p-2"))
+    lua.run(scripts.ACQUIRE, "b", "queue", claim("p-3"))
+    lua.run(scripts.UNLOCK, "b", "p-2")
+    lua.seconds += 4
+    lua.run(scripts.INSPECT, "ab")
+    assert (lua.fields("ticket"), lua.expiries) == ({}, [])

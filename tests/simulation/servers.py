@@ -22,6 +22,12 @@ def interpreter(version):
     return lua, store[b"run"], store[b"copy"], functools.cache(store[b"compile"])
 
 
+def _from_lua(value):
+    if hasattr(value, "values"):
+        return [_from_lua(item) for item in value.values()]
+    return int(value) if isinstance(value, float) else value
+
+
 class Node:
     """One run of a server process."""
 
@@ -130,7 +136,7 @@ class Node:
             for node in filter(None, [self, not self.lagging and self.replica]):
                 for connection in node.subscribers.get(channel, ()):
                     connection.push(text)
-        return int(result) if isinstance(result, float) else result
+        return _from_lua(result)
 
     def subscribe(self, connection, channels, on):
         for channel in channels:

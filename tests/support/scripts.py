@@ -2,13 +2,15 @@
 
 import functools
 
-from django_redislock.backends.redis import scripts
+from django_redislock.backends.messages import Shard
+from django_redislock.backends.redis import protocol, scripts
 
 TTL_MS = 3000
+ABOUT = '["host",1,"label",null,true]'
 START_SECONDS = 4_000_000_000  # so far ahead that Redis itself expires nothing
 
 
-def claim(id_, state="waiting", mode="exclusive", fence=0, restore=False, lease=TTL_MS, about="[]"):
+def claim(id_, state="waiting", mode="exclusive", fence=0, restore=False, lease=TTL_MS, about=ABOUT):
     return f"{id_} {state} {mode} {lease} 1 {fence} 0 {restore:d} {about}"
 
 
@@ -16,7 +18,7 @@ class Scripts:
     def __init__(self, client, edits=()):
         """It flushes the server. `edits` are pairs of a text in the scripts and its substitute."""
         self.client, self.seconds, self.epoch, self.server = client, START_SECONDS, 0, "server"
-        self.edits = edits
+        self.edits, self.expiries = edits, []
         client.flushall()
         self.begin_epoch()
         self.seconds += 3
@@ -24,7 +26,7 @@ class Scripts:
     def begin_epoch(self):
         self.epoch = int(self.run(scripts.RENEW, [], "0 0").split()[1])
 
-    def rest(self, name, id_, seconds, mode="exclusive", about="[]"):
+    def rest(self, name, id_, seconds, mode="exclusive", about=ABOUT):
         """Take a lock and let it rest, as `min_hold` and a hand-over do."""
         fence = self.run(scripts.ACQUIRE, [name], "try", claim(id_, mode=mode))
         resting = claim(id_, "resting", mode, fence, lease=seconds * 1000, about=about)
@@ -39,7 +41,11 @@ class Scripts:
         keys = ["lock:", *(f"lock:{name}" for name in names)]
         args = [f"{self.epoch} {self.server}", "0 0 0 p channel:", *args, self.seconds]
         sha = _load(self.client, script, self.edits)
-        return (client or self.client).evalsha(sha, len(keys), *keys, *args)
+        result = (client or self.client).evalsha(sha, len(keys), *keys, *args)
+        return protocol.report_expiries(result, Shard(b"lock:"), self._saw_expiry)
+
+    def _saw_expiry(self, name, holder):
+        self.expiries.append((name, holder.id))
 
 
 @functools.lru_cache(32)

@@ -44,7 +44,7 @@ class RedisBackend(BaseBackend):
         self.topology.on_discovery = self._listen_everywhere
         self._stations: dict[Server, _Station] = {}
         self._off_loop_until = 0.0
-        self._listing = Listing(config, self.topology)
+        self._listing = Listing(config, self.topology, self.history.record_expiry)
 
     def make_topology(self) -> Topology:
         return topology_of_cache(self.config)
@@ -174,6 +174,7 @@ class RedisBackend(BaseBackend):
             functools.partial(self.topology.shard_at, server),
             monotonic,
             self.grace,
+            self.history.record_expiry,
         )
         look_again = functools.partial(self.topology.refresh, wait=False)
         new = _Station(link, Listener(server, link, look_again))
@@ -193,6 +194,9 @@ class RedisBackend(BaseBackend):
 
     def find_names(self, wanted: Callable[[str], bool], quick: bool = False) -> FoundNames:
         return self._listing.find_names(wanted, quick)
+
+    def names_with_waiters(self) -> list[str]:
+        return self._listing.names_with_waiters()
 
     def inspect(self, names: Sequence[str]) -> list[LockInfo]:
         return self._listing.inspect(names)

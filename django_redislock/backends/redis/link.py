@@ -40,6 +40,7 @@ class Link:
         shard_of: Callable[[bytes], Shard | None],
         clock: Callable[[], float],
         grace: float = GRACE,
+        on_expiry: protocol.OnExpiry = lambda name, holder: None,
     ) -> None:
         self.channel_names = (channels + b"all", channels + observer.process.encode())
         self.subscription: Subscription | None = None
@@ -53,6 +54,7 @@ class Link:
         self._shard_of = shard_of
         self._clock = clock
         self._grace = grace
+        self._on_expiry = on_expiry
         self._replicas = Replicas(config.replicas, clock)
         # Until then, the server's count of listeners may be missing some that are still sure.
         self._wary_until = -math.inf
@@ -165,6 +167,7 @@ class Link:
                 self.handed_over = result == protocol.HANDED_OVER
                 outcomes.append(protocol.success(request, result, subscription))
             else:
+                result = protocol.report_expiries(result, request.shard, self._on_expiry)
                 outcomes.append(
                     self._outcome(request, result, identity, subscription, unacknowledged)
                 )

@@ -18,7 +18,8 @@ from ...utils.text import from_bytes, to_bytes
 from ..info import FoundNames, LockInfo
 from ..messages import TIMEOUT, NoReply, Shard, Unreachable
 from . import protocol, scripts
-from .records import Reading
+from .history import HISTORY_NAMES
+from .records import Reading, count_waiters
 from .servers.connection import Connection
 from .servers.identity import identify
 from .servers.script import Script
@@ -34,7 +35,8 @@ _LOCK_FIELD = b"lock "
 
 
 class Listing:
-    def __init__(self, config: Config, topology: Topology) -> None:
+    def __init__(self, config: Config, topology: Topology, on_expiry: protocol.OnExpiry) -> None:
+        self._on_expiry = on_expiry
         self._alias = config.alias
         self._topology = topology
         self._prefix = config.key_prefix
@@ -44,14 +46,23 @@ class Listing:
         self._await_recovery(self._topology.shards)
         # The registries have all our locks, even those whose key was evicted. Only a walk
         # through the whole keyspace finds other programs' keys.
-        ours = {key for shard in self._topology.shards for key in self._registered_keys(shard)}
+        ours = {key for shard in self._topology.shards for key in self._records(shard)}
         keys, complete = set(ours), True
         for server in self._topology.by_server():
             foreign, reached_end = self._foreign_keys(server, ours, quick)
             keys |= foreign
             complete &= reached_end
         names = {from_bytes(self._topology.name_in(key)) for key in keys}
-        return FoundNames([name for name in names if name and wanted(name)], complete)
+        locks = (name for name in names if name and not name.startswith(HISTORY_NAMES))
+        return FoundNames(list(filter(wanted, locks)), complete)
+
+    def names_with_waiters(self) -> list[str]:
+        return [
+            from_bytes(key.removeprefix(shard.prefix))
+            for shard in self._topology.shards
+            for key, record in self._records(shard).items()
+            if count_waiters(record)
+        ]
 
     def inspect(self, names: Sequence[str]) -> list[LockInfo]:
         readings = [self._read_on(start) for start in self._read(names)]
@@ -79,12 +90,17 @@ class Listing:
                 return
             time.sleep(0.02)
 
-    def _registered_keys(self, shard: Shard) -> list[bytes]:
-        def request(server: Server) -> list[bytes]:
-            pages = _scan(server, ("HSCAN", shard.prefix), _LOCK_FIELD + b"*")
-            return [field for page, _ in pages for field in page[::2]]
+    def _records(self, shard: Shard) -> dict[bytes, bytes]:
+        """The registry's record of each lock, by the lock's key."""
 
-        return [field.removeprefix(_LOCK_FIELD) for field in self._topology.route(shard, request)]
+        def request(server: Server) -> dict[bytes, bytes]:
+            return {
+                field.removeprefix(_LOCK_FIELD): record
+                for page, _ in _scan(server, ("HSCAN", shard.prefix), _LOCK_FIELD + b"*")
+                for field, record in zip(page[::2], page[1::2], strict=True)
+            }
+
+        return self._topology.route(shard, request)
 
     def _foreign_keys(
         self, server: Server, ours: set[bytes], quick: bool
@@ -103,15 +119,15 @@ class Listing:
         by_shard: dict[Shard, list[str]] = defaultdict(list)
         for name in names:
             by_shard[self._topology.shard_for(name)].append(name)
-        patient = True
+        may_wait = True
         for shard, some in by_shard.items():
             done = 0
             while done < len(some):
                 batch = some[done : done + _BATCH]
                 now, recovering, *texts = self._look(shard, batch)
-                if recovering and patient:
+                if recovering and may_wait:
                     self._await_recovery(by_shard)
-                    patient = False
+                    may_wait = False
                     continue
                 for name, text in zip(batch, texts, strict=False):
                     yield Reading.parse(name, text, now)
@@ -166,7 +182,8 @@ class Listing:
 
             return server.use(talk)
 
-        return self._topology.route(shard, request)
+        result = self._topology.route(shard, request)
+        return protocol.report_expiries(result, shard, self._on_expiry)
 
 
 def _scan(

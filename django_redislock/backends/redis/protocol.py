@@ -8,14 +8,17 @@ import math
 import os
 import socket
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
-from ...utils.text import to_bytes
+from ...utils.text import from_bytes, to_bytes
+from ..info import HolderInfo
 from ..messages import Epoch, Message, Reply, Request, Shard, Subscription, Terms, Verdict
 from . import scripts
 from .records import parse_holder
 from .servers.identity import Identity
 from .servers.script import Command
+
+OnExpiry = Callable[[str, HolderInfo], None]  # is given the lock's name and its dead holder
 
 HANDED_OVER = 2  # from unlock.lua
 
@@ -91,6 +94,15 @@ def _intent_layout(
         about += [terms.stuck_after, None]
     text = _compact_json(about).replace("%", "%%")
     return f"%b {state} {terms.mode} %d %d %d %d %d {text}".encode()
+
+
+def report_expiries(result: Any, shard: Shard, on_expiry: OnExpiry) -> Any:
+    """Report the holders that `with_expiries` in holders.lua has added, and return the rest."""
+    if not (isinstance(result, list) and result[0] == b"expired"):
+        return result
+    for key, holder in result[2]:
+        on_expiry(from_bytes(key.removeprefix(shard.prefix)), parse_holder(holder))
+    return result[1]
 
 
 def success(request: Request, result: int, subscription: Subscription | None) -> Reply:

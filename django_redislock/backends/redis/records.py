@@ -13,7 +13,7 @@ from ..messages import EXCLUSIVE, SHARED
 
 @functools.lru_cache(maxsize=512)
 def _read_about(about: str) -> tuple[Any, ...]:
-    return tuple(json.loads(about)[:8])
+    return tuple(json.loads(about)[:9])
 
 
 @dataclass(slots=True)
@@ -36,6 +36,7 @@ class Record:
     stuck_after: float | None = None
     proof: str | None = None
     finishing: bool = False
+    worked_for: Any = None  # with a proof: the seconds from the grant to the hand-over
 
     @classmethod
     def parse(cls, line: str, now: int) -> Record:
@@ -63,6 +64,9 @@ class Record:
     def as_holder(
         self, alive: bool | None = None, expires: bool = True, epoch_id: int = 0
     ) -> HolderInfo:
+        renewed_ago = self.renewed_ago
+        if self.proof and self.worked_for is not None:  # a flush doesn't reset this
+            renewed_ago = max(self.age - self.worked_for, 0)
         return HolderInfo(
             id=self.id,
             host=self.host,
@@ -71,7 +75,7 @@ class Record:
             held_for=self.age,
             expires_in=self.expires_in if expires else None,
             fence=self.fence,
-            renewed_ago=self.age if self.proof else self.renewed_ago,
+            renewed_ago=renewed_ago,
             ttl=self.ttl,
             max_hold=self.max_hold,
             alive=alive,
@@ -86,10 +90,15 @@ class Record:
         return WaiterInfo(self.id, self.host, self.pid, self.label, self.mode_name, self.age)
 
 
-def parse_holder(detail: bytes, epoch_id: int) -> HolderInfo:
-    """The holder in a 'busy' verdict of acquire.lua."""
+def parse_holder(detail: bytes, epoch_id: int = 0) -> HolderInfo:
+    """From `describe_holder` in holders.lua."""
     now, _, line = detail.decode().partition(" ")
     return Record.parse(line, int(now)).as_holder(epoch_id=epoch_id)
+
+
+def count_waiters(lock_record: bytes) -> int:
+    """From `encode_lock` in records.lua."""
+    return int(lock_record.split()[4])
 
 
 @dataclass

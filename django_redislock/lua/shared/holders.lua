@@ -14,6 +14,11 @@ local function process_of(ticket)
   return string.match(ticket.id, '^[^-]*')
 end
 
+-- As records.py reads it.
+local function describe_holder(ticket)
+  return string.format('%d %s ', now, ticket.id) .. ticket:encode()
+end
+
 local function revoke(lock, ticket)
   remove_ticket(lock, ticket)
   -- A holder that is at work may ask after its lock until its lease ends.
@@ -37,6 +42,25 @@ local function is_abandoned(ticket)
     and (ticket.renewed < epoch.started or has_answered(process_of(ticket)))
 end
 
+local MOST_EXPIRIES = 20  -- that one script reports
+local expiries = {}
+
+-- For the history. A `min_hold` is meant to expire, and a waiter that never took up its offer
+-- was no holder. A ticket that was carried over may have been released in time.
+local function report_expiry(lock, ticket)
+  local is_min_hold = ticket.state == 'resting' and ticket.about:sub(-2) ~= '"]'
+  local is_offer = ticket.state == 'holding' and ticket.expires < ticket.since + ticket.ttl
+  if not (is_min_hold or is_offer or server_changed or is_unconfirmed(ticket))
+      and #expiries < MOST_EXPIRIES then
+    expiries[#expiries + 1] = {lock.key, describe_holder(ticket)}
+  end
+end
+
+-- What a script returns: its result, or {'expired', result, {{key, holder}, ...}}.
+local function with_expiries(result)
+  return #expiries > 0 and {'expired', result, expiries} or result
+end
+
 local function drop_ended_holders(lock)
   -- Each late answer to a roll call can show more tickets to be abandoned.
   local outcome = epoch and epoch.carried and not roll_call and epoch.id .. '+' .. #answered()
@@ -56,7 +80,10 @@ local function drop_ended_holders(lock)
     if steps > 0 and steps_left == 0 then
       lock.cursor = ticket.id
       return
-    elseif ticket.expires < now or is_abandoned(ticket) then
+    elseif ticket.expires < now then
+      report_expiry(lock, ticket)
+      remove_ticket(lock, ticket)
+    elseif is_abandoned(ticket) then
       remove_ticket(lock, ticket)
     else
       earliest = math.min(earliest, ticket.expires)

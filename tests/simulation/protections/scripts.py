@@ -27,8 +27,7 @@ PROTECTIONS = {
     "drop-abandoned": (
         "snapshot-from-before-the-grant",
         LUA,
-        "or is_abandoned(ticket) then",
-        "then",
+        "if is_abandoned(ticket) then", "if false then",
     ),
     "short-offer": (
         "stall-in-the-queue",
