@@ -8,16 +8,17 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadgroup
 # Container images set this, and each of the many programs that the tests start compiles anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo serve simulate torture bench lint
+.PHONY: test test-slow test-all demo serve simulate torture bench lint
 
 # REDIS_SERVER names another program than redis-server. ARGS picks tests, or adds options.
 test: $(VENV)/.dev
-ifdef ARGS
-	$(BIN)/pytest $(PARALLEL) $(ARGS)
-else
-	$(BIN)/pytest $(PARALLEL) -m "not timing"
+	$(BIN)/pytest $(PARALLEL) $(or $(ARGS),-m "not slow and not timing")
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest $(PARALLEL) -m "slow and not timing"
 	$(BIN)/pytest -m timing
-endif
+
+test-all: test test-slow
 
 demo: $(VENV)/.demo
 	$(BIN)/python example_project/demo.py

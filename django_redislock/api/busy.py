@@ -38,7 +38,9 @@ class SecondChance:
         self._hooks_until = self._clock() + LONGEST_HOOKS
         self._dead_until = max(give_up_at, started_at + self._backend.config.ttl) + _MARGIN
         self._pause = _FIRST_PAUSE
-        self._expiries: dict[str, float] = {}  # each holder's when it was first seen, at the latest
+        # By holder, as it was first seen. A rise in either is a sign of life.
+        self._first_expiry: dict[str, float] = {}
+        self._first_heard_at: dict[str, float] = {}
 
     async def wait_or_refuse(self, busy: LockBusy, port: Port) -> LockBusy | None:
         """The error to raise, or None after a pause that is to be followed by another try."""
@@ -68,10 +70,12 @@ class SecondChance:
         if holder.resting or holder.in_transit or holder.finishing or holder.host is None:
             return True
         # A machine that has lost its power keeps its subscription for minutes, but renews nothing.
-        if holder.alive and (holder.renewed_ago or 0) <= (holder.ttl or 0) / 2:
+        heard_at = holder.heard_at or 0
+        alive = holder.alive or heard_at > self._first_heard_at.setdefault(holder.id, heard_at)
+        if alive and (holder.renewed_ago or 0) <= (holder.ttl or 0) / 2:
             return True
         expires_in = holder.expires_in or 0
-        first_seen = self._expiries.setdefault(holder.id, self._clock() + expires_in)
+        first_seen = self._first_expiry.setdefault(holder.id, self._clock() + expires_in)
         return asked_at + expires_in > first_seen + 0.01 + expires_in / 1000  # it has renewed
 
     def _can_wait_for(self, holders: Sequence[HolderInfo]) -> bool:

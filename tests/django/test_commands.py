@@ -113,6 +113,16 @@ def test_a_second_host_that_starts_after_a_short_job_skips(start):
     assert f"(pid {first.pid})" in errors[0]
 
 
+@pytest.mark.slow
+def test_a_killed_run_that_is_restarted_at_once_is_not_skipped(start):
+    locks = {"default": {"TTL": 3}}
+    killed = working(start("nightly", REDISLOCK=locks))
+    killed.kill()
+    status, output, errors = finish(start("nightly", REDISLOCK=locks))
+    assert (status, output) == (0, ["working"])
+    assert not [line for line in errors if "expired without a release" not in line]
+
+
 def test_sigterm_unwinds_the_work_and_then_frees_the_lock(start):
     process = working(start("report"))
     process.terminate()

@@ -10,7 +10,9 @@ ABOUT = '["host",1,"label",null,true]'
 START_SECONDS = 4_000_000_000  # so far ahead that Redis itself expires nothing
 
 
-def claim(id_, state="waiting", mode="exclusive", fence=0, restore=False, lease=TTL_MS, about=ABOUT):
+def claim(
+    id_, state="waiting", mode="exclusive", fence=0, restore=False, lease=TTL_MS, about=ABOUT
+):
     return f"{id_} {state} {mode} {lease} 1 {fence} 0 {restore:d} {about}"
 
 

@@ -27,7 +27,8 @@ PROTECTIONS = {
     "drop-abandoned": (
         "snapshot-from-before-the-grant",
         LUA,
-        "if is_abandoned(ticket) then", "if false then",
+        "if is_abandoned(ticket) then",
+        "if false then",
     ),
     "short-offer": (
         "stall-in-the-queue",
