@@ -29,11 +29,11 @@ from .transaction import (
     ABANDONED,
     FAILED,
     SUCCEEDED,
+    CheckedHook,
     Connection,
     Ending,
     Holder,
     Transaction,
-    anything_is_kept,
     without_autocommit,
 )
 
@@ -57,8 +57,7 @@ def guard_all_connections(holders_in_scope: FindHolders) -> None:
         connection.redislock_guard.start_afresh()
 
     def around_exit(block: Any, exit: Callable[..., None], error: tuple[Any, ...]) -> None:
-        connection = (anything_is_kept() or holders_here()) and get_connection(block.using)
-        if guard := getattr(connection, "redislock_guard", None):
+        if guard := getattr(get_connection(block.using), "redislock_guard", None):
             guard.exit_atomic(block, functools.partial(exit, block), error)
         else:
             exit(block, *error)
@@ -220,6 +219,7 @@ class Guard:
         try:
             if error[0] is None and not self.connection.needs_rollback:
                 try:
+                    self._check_hooks()
                     self._allow_commit()
                 except BaseException as refusal:
                     error = (type(refusal), refusal, refusal.__traceback__)
@@ -236,6 +236,7 @@ class Guard:
         if not connection.in_atomic_block:  # else Django refuses
             try:
                 self._used = True  # so that the fence's statement stays in this transaction
+                self._check_hooks()
                 self._allow_commit()
             except BaseException:
                 self._abort()  # atomic() rolls back only after the database's own errors
@@ -280,6 +281,12 @@ class Guard:
             self._django.set_autocommit(connection, autocommit, *args, **kwargs)
         finally:
             self._note_autocommit()
+
+    def _check_hooks(self) -> None:
+        registered = self.connection.run_on_commit
+        hooks = [hook for _, hook, _ in registered if isinstance(hook, CheckedHook)]
+        for hook in hooks:
+            hook.before_commit(hooks)
 
     def _allow_commit(self) -> None:
         if holders := (*self._holders_here(), *self.transaction.holders()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Final, Literal, NamedTuple, Protocol
 
@@ -46,6 +47,14 @@ class Holder(Protocol):
 
     def transaction_ended(self, transaction: Transaction, ending: Ending) -> None:
         """It may be told twice."""
+
+
+class CheckedHook(ABC):
+    """An `on_commit` hook that can refuse the commit."""
+
+    @abstractmethod
+    def before_commit(self, hooks: Sequence[CheckedHook]) -> None:
+        """Raise to roll back. `hooks` are all of this kind that the commit will run, in order."""
 
 
 class _Kept(NamedTuple):
