@@ -15,7 +15,7 @@ from .api.lease import Lease, current_lease, state_of
 from .api.names import check_names, in_namespace
 from .api.options import check_options
 from .api.state import LeaseState
-from .backends import get_backend
+from .backends import get_backend, retire_backends
 from .backends.messages import Terms
 from .backends.redis import RedisBackend
 from .backends.redis.servers.topology import FixedServers, Topology
@@ -24,6 +24,7 @@ from .core.ports import BLOCKING, run_blocking
 from .core.process import keeper_of
 from .exceptions import InvalidLock, LockMisconfigured
 from .orm.transaction import FAILED
+from .utils import testruns
 from .utils.clock import monotonic
 
 __all__ = ["FakeBackend", "fake_locks", "held_elsewhere", "lose_lease"]
@@ -33,9 +34,11 @@ class FakeBackend(RedisBackend):
     """The real backend and its Lua, on a fakeredis server inside this process."""
 
     grace = 0  # its server has no past
+    may_forget = False
 
     def __init__(self, config: conf.Config) -> None:
         super().__init__(dataclasses.replace(config, replicas=0))  # it has none to wait for
+        testruns.between_tests(_drop_fake_locks)
 
     def make_topology(self) -> Topology:
         if not (find_spec("fakeredis") and find_spec("lupa")):
@@ -47,10 +50,15 @@ class FakeBackend(RedisBackend):
         return FixedServers(self.config.key_prefix, {"": fake_pool()})
 
 
+def _drop_fake_locks() -> None:
+    retire_backends(FakeBackend)
+
+
 def fake_locks(**options: object) -> override_settings:
     """Put every alias on a new, empty `FakeBackend`, with settings such as `WAIT=0`.
 
-    Use it like `override_settings`: in `with`, on a test or on a test class.
+    Use it like `override_settings`: in `with`, on a test or on a test class. Each test
+    starts with no locks.
     """
     changes = {**options, "BACKEND": f"{__name__}.FakeBackend"}
     return override_settings(
@@ -68,15 +76,24 @@ def held_elsewhere(
 ) -> Iterator[None]:
     """Hold locks as another process would: nothing re-enters them, and no signal is sent."""
     options = check_options(shared=shared, limit=limit, using=using)
-    backend = get_backend(using)
-    terms = Terms(options.mode, backend.config.ttl, "elsewhere")
-    names = in_namespace(check_names(key), backend.config)
-    state = LeaseState([Hold(keeper_of(backend), name, terms) for name in names], options)
-    try:
+    names = in_namespace(check_names(key), get_backend(using).config)
+    held = contextlib.ExitStack()
+
+    def hold() -> None:
+        held.close()
+        backend = get_backend(using)
+        terms = Terms(options.mode, backend.config.ttl, "elsewhere")
+        state = LeaseState([Hold(keeper_of(backend), name, terms) for name in names], options)
+        held.callback(lambda: run_blocking(state.end(FAILED, BLOCKING)))
         run_blocking(state.take(monotonic(), BLOCKING))
-        yield
-    finally:
-        run_blocking(state.end(FAILED, BLOCKING))
+
+    with held:
+        hold()
+        testruns.between_tests(hold)  # the block may span tests, each of which starts with no locks
+        try:
+            yield
+        finally:
+            testruns.cancel(hold)
 
 
 def lose_lease(lease: Lease | None = None) -> None:
