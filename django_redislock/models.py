@@ -53,10 +53,23 @@ class Fence(models.Model):
         return self.name
 
 
-class LockRow(models.Model):
-    """A lock of `DatabaseBackend`. Only `backends/database/table.py` reads and writes these."""
+class DatabaseBackendRow(models.Model):
+    """Only `backends/database/` reads and writes these. `sqlite.py` there repeats their columns."""
 
-    id: models.CharField[str, str] = models.CharField(primary_key=True, max_length=64)
+    id: models.CharField[str, str] = models.CharField(primary_key=True, max_length=100)
+
+    objects = NoRows()
+
+    class Meta:
+        abstract = True
+        base_manager_name = "objects"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.id
+
+
+class LockRow(DatabaseBackendRow):
     name: models.TextField[str, str] = models.TextField()  # percent-encoded, with its prefix
     version: models.BigIntegerField[int, int] = models.BigIntegerField()
     tickets: models.TextField[str, str] = models.TextField()
@@ -64,11 +77,15 @@ class LockRow(models.Model):
     expires: models.BigIntegerField[int, int] = models.BigIntegerField()
     holder: models.CharField[str, str] = models.CharField(max_length=100)
 
-    objects = NoRows()
 
-    class Meta:
-        base_manager_name = "objects"
-        default_permissions = ()
+class EventRow(DatabaseBackendRow):
+    event: models.TextField[str, str] = models.TextField()
 
-    def __str__(self) -> str:
-        return self.name
+
+class TallyRow(DatabaseBackendRow):
+    hour: models.BigIntegerField[int, int] = models.BigIntegerField()
+    lock_key: models.TextField[str, str] = models.TextField()
+    waited: models.BigIntegerField[int, int] = models.BigIntegerField()
+    turned_away: models.BigIntegerField[int, int] = models.BigIntegerField()
+    total_wait: models.FloatField[float, float] = models.FloatField()
+    longest_wait: models.FloatField[float, float] = models.FloatField()

@@ -10,7 +10,7 @@ from django.db import connections
 from django.db.utils import ConnectionHandler
 
 from django_redislock.conf import DATABASE_BACKEND
-from django_redislock.models import Fence, LockRow
+from django_redislock.models import EventRow, Fence, LockRow, TallyRow
 
 from ..app.models import Account, Order
 from .mariadb import mariadb
@@ -30,7 +30,7 @@ KINDS = {"sqlite": sqlite, "postgresql": postgres, "mariadb": mariadb}
 @contextlib.contextmanager
 def with_tables(kind):
     with KINDS[kind]() as entry:
-        create_tables(entry, Account, Order, Fence, LockRow)
+        create_tables(entry, Account, Order, Fence, LockRow, EventRow, TallyRow)
         yield entry
 
 
@@ -69,9 +69,12 @@ def in_another_thread(threads, database, function):
 def stores(*kinds, quick=("sqlite",)):
     """As parameters. Tests that share a server go to one worker, so that it is started once."""
     groups = {"postgresql": "postgresql", "pgbouncer": "postgresql", "mariadb": "mariadb"}
-    for kind in kinds or ("sqlite", *groups):
-        marks = [pytest.mark.xdist_group(groups[kind])] if kind in groups else []
-        yield pytest.param(kind, marks=marks if kind in quick else [*marks, pytest.mark.slow])
+
+    def marks(kind):
+        group = [pytest.mark.xdist_group(groups[kind])] if kind in groups else []
+        return group if kind in quick else [*group, pytest.mark.slow]
+
+    return [pytest.param(kind, marks=marks(kind)) for kind in kinds or ("sqlite", *groups)]
 
 
 def database_settings(entry, **options):
@@ -87,7 +90,7 @@ def use_database(request, settings, monkeypatch, django_db_blocker):
     """Put the locks on a database: an entry, or the shared one of a kind. Returns its entry."""
     prefix = f"{secrets.token_hex(4)}:"
     # To pytest-django, an alias that it has not set up is one that the test may not use.
-    monkeypatch.setattr("django_redislock.backends.database.backend.is_off_limits", lambda _: False)
+    monkeypatch.setattr("django_redislock.backends.database.store.is_off_limits", lambda _: False)
 
     def use(entry, **options):
         if isinstance(entry, str):

@@ -8,6 +8,8 @@ commits by itself, so a process that freezes holds no row lock.
     table     the SQL
     servers   connections to PostgreSQL and MySQL, with a deadline
     sqlite    the file beside a SQLite database
+    store     which of those an alias uses, also in tests
+    history   the tables for events and contention
     poller    the news that Redis would send as messages
     backend   the interface, made of those
 """

@@ -5,48 +5,35 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TypeVar
-
-from django.db import connections
 
 from ...conf import Config
-from ...exceptions import LockMisconfigured, LockUnavailable
+from ...exceptions import LockUnavailable
 from ...utils import testruns
+from ...utils.clock import monotonic
+from .. import retire_backends
 from ..base import BaseBackend
+from ..history.recorder import History
 from ..info import FoundNames, LockInfo
-from ..messages import TIMEOUT, Intent, Message, NoReply, Outcome, Reply, Request
+from ..messages import TIMEOUT, Intent, Outcome, Reply, Request
 from ..report import ServerReport
 from . import health
-from .poller import Poller, Watched
-from .rules import Answer, Lock
-from .servers import Server
-from .sqlite import MEMORY, File, path_beside
-from .table import Conflict, MySQLTable, PostgreSQLTable, SQLiteTable, Table
-from .testruns import is_off_limits, is_test_run
+from .history import DatabaseHistory
+from .poller import Poller, Watched, process_row
+from .rules import SECOND, Answer, Lock
+from .store import Store
+from .table import Conflict, Table
 
-T = TypeVar("T")
-
-_TABLES = {"postgresql": PostgreSQLTable, "mysql": MySQLTable, "sqlite": SQLiteTable}
-_LISTING_TIMEOUT = 5.0
+_SWEEP_EVERY = 60.0
 
 
 class DatabaseBackend(BaseBackend):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        where, alias = f"REDISLOCK[{config.alias!r}]", config.database
-        if config.location:
-            raise LockMisconfigured(f"{where}: LOCATION is for Redis. Use DATABASE, with an alias.")
-        if alias not in connections:
-            raise LockMisconfigured(f"{where} uses the database {alias!r}, which DATABASES lacks.")
-        self._vendor = connections.create_connection(alias).vendor
-        if self._vendor not in _TABLES:
-            raise LockMisconfigured(
-                f"{where} uses the database {alias!r}, whose ENGINE is "
-                f"{connections.settings[alias]['ENGINE']!r}. Locks need PostgreSQL, MySQL, "
-                "MariaDB or SQLite."
-            )
-        self._stores: dict[bool, Server | File] = {}  # by whether tests are running
-        self._poller = Poller(self._read_for_poller, self._sweep, self._tell)
+        self._store = Store(config, self._begin_test)
+        self.history = History(DatabaseHistory(self._store, config.key_prefix), config.history)
+        self._poller = Poller(self, self._store, self._sweep)
+        self._used_at = self._sweep_at = 0.0
+        self._in_test = self._closed = False
 
     # Requests.
 
@@ -59,12 +46,12 @@ class DatabaseBackend(BaseBackend):
             if not all(request.intents for request in requests):  # a heartbeat
                 self._poller.poll(timeout)
             job = functools.partial(self._decide, steps)
-            answers = self._run(job, timeout, requests[0].by_keeper) if steps else {}
+            answers = self._store.run(job, timeout, requests[0].by_keeper) if steps else {}
         except LockUnavailable as error:
             return [error] * len(requests)
         for request, intent in steps:
             self._watch(request, intent, answers[id(intent)])
-        self._poller.wants_sweep = True
+        self._used_at = monotonic()
         self._poller.start()
         return [self._reply(request, answers) for request in requests]
 
@@ -98,6 +85,7 @@ class DatabaseBackend(BaseBackend):
             names = {lock.name for lock in changed} - {lock.name for lock in written}
             for lock in written:
                 self._poller.notice_write(lock)
+                self._record_expiries(lock)
 
     def _watch(self, request: Request, intent: Intent, answer: Answer) -> None:
         if answer.verdict in ("granted", "queued"):
@@ -106,7 +94,7 @@ class DatabaseBackend(BaseBackend):
             self._poller.watched.pop(intent.id, None)
         elif answer.verdict == "stands" and intent.state == "resting":
             # The database won't forget it, so its process has nothing more to do for it.
-            self._tell(Message("adopted", self._poller.subscription, ticket=intent.id))
+            self._poller.tell("adopted", intent.id)
         elif intent.fence and (watched := self._poller.watched.get(intent.id)):
             watched.fence = max(watched.fence, intent.fence)
 
@@ -117,85 +105,77 @@ class DatabaseBackend(BaseBackend):
             reply.fence, reply.holder = own[0].fence, own[0].holder
         return reply
 
-    def _tell(self, message: Message) -> None:
-        if self.observer:
-            self.observer.hear(message)
+    def _record_expiries(self, lock: Lock) -> None:
+        for ticket in lock.expired if lock.name else ():
+            self.history.record_expiry(lock.name, ticket.as_holder(lock.now))
 
-    def _read_for_poller(self, names: Collection[str], timeout: float) -> list[Lock]:
-        return self._run(lambda table: list(table.read(names)), timeout, urgent=True)
-
-    def _sweep(self) -> bool:
-        return self._run(Table.sweep, _LISTING_TIMEOUT)
+    def _sweep(self) -> None:
+        """Only a process that takes locks sweeps, so an idle one needs no connection."""
+        if self._used_at > self._sweep_at:
+            self._sweep_at = monotonic() + _SWEEP_EVERY
+            for lock in self._store.run(Table.sweep):
+                self._record_expiries(lock)
+                self._sweep_at = 0  # there may be more
 
     # Operators.
 
     def find_names(self, wanted: Callable[[str], bool], quick: bool = False) -> FoundNames:
-        return FoundNames(list(filter(wanted, self._run_twice(Table.names))), complete=True)
+        return FoundNames(list(filter(wanted, self._store.run_with_retry(Table.names))), True)
 
     def inspect(self, names: Sequence[str]) -> list[LockInfo]:
-        locks = self._run_twice(lambda table: list(table.read(names)))
-        return [info for lock in locks if (info := lock.describe(self.config.alias))]
+        taken = [lock for lock in self._read(names) if lock.holders]
+        processes = self._read({process_row(id_) for lock in taken for id_ in lock.holders})
+        heard_at = {row.name: row.idle_since / SECOND for row in processes}
+        return [
+            lock.describe(self.config.alias, lambda id_: heard_at[process_row(id_)])
+            for lock in taken
+        ]
+
+    def any_taken(self, names: Sequence[str]) -> bool:
+        return any(lock.holders for lock in self._read(names))
+
+    def _read(self, names: Collection[str]) -> list[Lock]:
+        return self._store.run_with_retry(lambda table: list(table.read(names))) if names else []
 
     def force_release(self, name: str, holder_id: str) -> bool:
         revoked: list[bool] = []
 
         def revoke(lock: Lock) -> None:
-            revoked.append(lock.revoke(holder_id))
+            # If only the reply to the first try was lost, the second finds the work done.
+            revoked.append(lock.revoke(holder_id) or (any(revoked) and lock.was_revoked(holder_id)))
 
-        self._run_twice(lambda table: self._update(table, [name], revoke))
+        self._store.run_with_retry(lambda table: self._update(table, [name], revoke))
         return revoked[-1]
 
     def examine(self) -> Iterator[ServerReport]:
-        store = self._store()
-        findings = health.examine(store, self._vendor)
-        yield ServerReport(store.title, findings, lambda name: True)
+        place = self._store.open()
+        yield ServerReport(place.title, health.examine(place), lambda name: True)
 
-    # The store.
+    def close(self) -> None:
+        self._closed = True
+        self._poller.stop()
+        if not self._in_test:  # else the test's end needs it
+            self._store.close()
 
-    def _run(self, job: Callable[[Table], T], timeout: float, urgent: bool = False) -> T:
-        store, prefix = self._store(), self.config.key_prefix
-        table_class = SQLiteTable if isinstance(store, File) else _TABLES[self._vendor]
-        return store.run(lambda execute: job(table_class(execute, prefix)), timeout, urgent)
+    # A project's tests.
 
-    def _run_twice(self, job: Callable[[Table], T]) -> T:
-        """The first try may meet a connection that the server has closed."""
-        with contextlib.suppress(NoReply):
-            return self._run(job, TIMEOUT)
-        return self._run(job, _LISTING_TIMEOUT)
-
-    def _store(self) -> Server | File:
-        in_tests = is_test_run()
-        return self._stores.get(in_tests) or self._stores.setdefault(in_tests, self._open(in_tests))
-
-    def _open(self, in_tests: bool) -> Server | File:
-        database = connections.create_connection(self.config.database)
-        if in_tests:
-            testruns.between_tests(self._end_test)
-            if is_off_limits(database.alias):
-                return File(MEMORY)
-        if self._vendor != "sqlite":
-            return Server(database)
-        in_memory = database.is_in_memory_db()  # type: ignore[attr-defined]
-        return File(MEMORY if in_memory else path_beside(str(database.settings_dict["NAME"])))
+    def _begin_test(self) -> None:
+        self._in_test = True
+        testruns.between_tests(self._end_test)
 
     def _end_test(self) -> None:
         """Free our own locks only, in case the tests run on a database that others use."""
         testruns.cancel(self._end_test)
         if self.observer:
             with contextlib.suppress(LockUnavailable):
-                for lock in self.inspect(self.find_names(bool).names):
-                    for holder in lock.holders:
-                        if holder.id.startswith(self.observer.process):
-                            self.force_release(lock.name, holder.id)
-                self._poller.poll(TIMEOUT)
-        self._poller.wants_sweep = False
-        if store := self._stores.pop(True, None):
-            store.close()
-
-    def close(self) -> None:
-        self._poller.stop()
-        if store := self._stores.get(False):  # a test's is closed at the test's end
-            store.close()
+                for lock in self._read(self.find_names(bool).names):
+                    for id_ in lock.holders:
+                        if id_.startswith(self.observer.process):
+                            self.force_release(lock.name, id_)
+        self._in_test = False
+        retire_backends(DatabaseBackend)
+        if self._closed:
+            self.close()
 
 
 def _short_cut(table: Table, request: Request, intent: Intent) -> Answer | None:
@@ -203,7 +183,8 @@ def _short_cut(table: Table, request: Request, intent: Intent) -> Answer | None:
     with contextlib.suppress(Conflict):
         if request.kind == "ask" and not request.adopts and (fence := table.take_if_empty(intent)):
             return Answer("granted", fence)
-        if request.kind == "unlock" and not intent.tombstone and table.free_if_alone(intent):
+        is_plain_unlock = request.kind == "unlock" and intent.fence and not intent.tombstone
+        if is_plain_unlock and table.free_if_alone(intent):
             return Answer("freed")
     return None
 

@@ -17,12 +17,12 @@ _LAGGING = (
 )
 
 
-def examine(store: Server | File, vendor: str) -> list[Finding]:
+def examine(store: Server | File) -> list[Finding]:
     if isinstance(store, File):
         if store.path == MEMORY:
             return [Finding(Level.FAILED, "file", "In memory, locks exclude no other process.")]
         return [Finding(Level.OK, "file", "Its locks exclude the processes of this host only.")]
-    checks = _examine_mysql if vendor == "mysql" else _examine_postgresql
+    checks = _examine_mysql if store.database.vendor == "mysql" else _examine_postgresql
     try:
         return store.run(lambda execute: list(checks(execute, store.database.alias)), TIMEOUT)
     except LockUnavailable as error:
@@ -61,11 +61,11 @@ def _examine_postgresql(execute: Execute, alias: str) -> Iterator[Finding]:
 def _examine_mysql(execute: Execute, alias: str) -> Iterator[Finding]:
     execute(f"SELECT 1 FROM {TABLE} LIMIT 1", [])
     [(version, read_only, flush, engine)] = execute(
-        "SELECT VERSION(), @@read_only IN (1, 'ON'), @@innodb_flush_log_at_trx_commit, engine "
+        "SELECT VERSION(), @@read_only, @@innodb_flush_log_at_trx_commit, engine "
         "FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = %s",
         [TABLE],
     ).rows
-    yield _server(version if "MariaDB" in version else f"MySQL {version}", read_only)
+    yield _server(version if "MariaDB" in version else f"MySQL {version}", read_only in (1, "ON"))
     if engine != "InnoDB":
         text = f"A crash can damage the table. Run: ALTER TABLE {TABLE} ENGINE = InnoDB"
         yield Finding(Level.FAILED, "crash", text)

@@ -6,22 +6,25 @@ It stands in for Redis's messages. PostgreSQL's LISTEN would hear nothing throug
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.threads import Daemon, ThreadAlarm
-from ..messages import TIMEOUT, Message, Subscription
+from ..base import BaseBackend
+from ..messages import TIMEOUT, Message, Observer, Subscription
 from .rules import SECOND, Lock
+from .store import Store
+from .table import Table
 
 logger = logging.getLogger("django_redislock")
 
 _PAUSE_FOR_HOLDERS = 0.5
 _LONGEST_PAUSE_FOR_WAITERS = 0.05
 _PAUSE_PER_PLACE_IN_QUEUE = 0.002
-_SWEEP_EVERY = 60.0
+_SIGN_OF_LIFE_EVERY = 0.9
 
 
 @dataclass(slots=True)
@@ -30,22 +33,26 @@ class Watched:
     fence: int  # 0 for a waiter
 
 
+def process_row(ticket_id: str) -> str:
+    """The name of an empty row that a process writes while it runs, as a sign of life."""
+    return "\0process " + ticket_id.partition("-")[0]
+
+
 class Poller:
-    def __init__(
-        self,
-        read: Callable[[Collection[str], float], list[Lock]],
-        sweep: Callable[[], bool],
-        tell: Callable[[Message], None],
-    ) -> None:
+    def __init__(self, backend: BaseBackend, store: Store, after_each: Callable[[], None]) -> None:
         self.subscription = Subscription()  # a poll can't miss news, so it stays open
         # By id. Take a ticket out before a request that ends it, or that would look like a loss.
         self.watched: dict[str, Watched] = {}
-        self.wants_sweep = True
-        self._read, self._sweep, self._tell = read, sweep, tell
-        self._due_at = self._sweep_at = 0.0
+        self._backend, self._store, self._after_each = backend, store, after_each
+        self._due_at = self._sign_of_life_at = 0.0
         self._stopped = False
         self._alarm = ThreadAlarm()
         self.start = Daemon("poller", self._run).start
+
+    @property
+    def _observer(self) -> Observer:
+        assert self._backend.observer  # it is attached before the first exchange
+        return self._backend.observer
 
     def watch(self, id_: str, ticket: Watched) -> None:
         self.watched[id_] = ticket
@@ -53,64 +60,65 @@ class Poller:
             self._poll_within(_PAUSE_PER_PLACE_IN_QUEUE)
 
     def notice_write(self, lock: Lock) -> None:
-        """News that this process has made itself needs no wait for the next poll."""
+        """News that this process has made itself need not wait for the next poll."""
         admitted = (self.watched.get(id_) for id_ in lock.holders)
-        if any(t and not t.fence for t in admitted) or self.watched.keys() & lock.tombstones:
+        if any(t and not t.fence for t in admitted) or any(map(self.watched.get, lock.tombstones)):
             self._poll_within(0)
 
-    def _poll_within(self, seconds: float) -> None:
-        self._due_at = min(self._due_at, monotonic() + seconds)
-        self._alarm.ring()
+    def tell(self, kind: Literal["ask", "lost", "adopted"], id_: str, fence: int = 0) -> None:
+        self._observer.hear(Message(kind, self.subscription, ticket=id_, number=fence))
 
     def stop(self) -> None:
         self._stopped = True
         self._alarm.ring()
 
     def poll(self, timeout: float) -> None:
-        started, pause = monotonic(), _PAUSE_FOR_HOLDERS
-        self._due_at = started + pause  # if this one fails
-        # Only tickets that were stored before the read can be missing from it.
+        started = monotonic()
+        self._due_at = started + _PAUSE_FOR_HOLDERS
+        # Copied first, since a ticket that is stored during the read may be missing from it.
         tickets = self.watched.copy()
-        # With no ticket, it reads a name that none can have, to show that the database answers.
-        names = {ticket.name for ticket in tickets.values()} or {""}
-        locks = {lock.name: lock for lock in self._read(names, timeout)}
+        locks = self._store.run(lambda table: self._read(table, tickets), timeout, urgent=True)
         for id_, ticket in tickets.items():
             lock = locks[ticket.name]
-            if id_ in (lock.holders if ticket.fence else lock.waiters):
-                continue
-            if self.watched.get(id_) is ticket:
+            stands = id_ in (lock.holders if ticket.fence else lock.waiters)
+            if not stands and self.watched.get(id_) is ticket:
                 self.watched.pop(id_, None)
-                kind: Literal["lost", "ask"] = "lost" if ticket.fence else "ask"
-                self._tell(Message(kind, self.subscription, ticket=id_, number=ticket.fence))
-        for lock in locks.values():
-            pause = min(pause, self._pause_for(lock))
-        # However many tickets there are, polls take up a part of the time only.
-        self._due_at = min(self._due_at, monotonic() + max(pause, 2 * (monotonic() - started)))
+                self.tell("lost" if ticket.fence else "ask", id_, ticket.fence)
+        # However many tickets there are, polls take up only a part of the time.
+        pause = max(min(map(self._pause_for, locks.values())), 2 * (monotonic() - started))
+        self._due_at = min(self._due_at, monotonic() + pause)
+
+    def _read(self, table: Table, tickets: dict[str, Watched]) -> dict[str, Lock]:
+        own = process_row(self._observer.process)
+        locks = {lock.name: lock for lock in table.read({own, *(t.name for t in tickets.values())})}
+        if monotonic() >= self._sign_of_life_at and any(t.fence for t in tickets.values()):
+            self._sign_of_life_at = monotonic() + _SIGN_OF_LIFE_EVERY
+            table.write([locks[own]])
+        return locks
 
     def _pause_for(self, lock: Lock) -> float:
-        """Short for the head of the queue, and longer the longer the lock has been held."""
+        """Short for the head of the queue, and longer the longer nothing has happened."""
         for place, id_ in enumerate(lock.waiters, 1):
             if id_ in self.watched:
-                held_for = (lock.now - max(t.since for t in lock.tickets)) / SECOND
-                pause = place * _PAUSE_PER_PLACE_IN_QUEUE + max(held_for, 0) / 20
+                quiet_for = max(lock.now - max(t.since for t in lock.tickets), 0) / SECOND
+                pause = place * _PAUSE_PER_PLACE_IN_QUEUE + quiet_for / 20
                 return min(pause, _LONGEST_PAUSE_FOR_WAITERS)
         return _PAUSE_FOR_HOLDERS
 
+    def _poll_within(self, seconds: float) -> None:
+        self._due_at = min(self._due_at, monotonic() + seconds)
+        self._alarm.ring()
+
     def _run(self) -> None:
-        while not self._stopped:
+        while True:
+            self._alarm.wait(self._due_at - monotonic() if self.watched else _PAUSE_FOR_HOLDERS)
+            if self._stopped:
+                return
             try:
-                self._do_what_is_due()
+                if self.watched and monotonic() >= self._due_at:
+                    self.poll(TIMEOUT)
+                self._after_each()
             except LockUnavailable as error:  # the keeper warns of it
                 logger.debug("Polling for locks failed: %s", error)
             except Exception:
                 logger.exception("Polling for locks failed.")
-            self._alarm.wait(self._due_at - monotonic() if self.watched else _PAUSE_FOR_HOLDERS)
-
-    def _do_what_is_due(self) -> None:
-        if self.watched and monotonic() >= self._due_at:
-            self.poll(TIMEOUT)
-        if self.wants_sweep and monotonic() >= self._sweep_at:
-            self._sweep_at = monotonic() + _SWEEP_EVERY
-            if more := self._sweep():
-                self._sweep_at = 0
-            self.wants_sweep = more

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -43,8 +44,9 @@ class Ticket:
     max_hold: float | None
     stuck_after: float | None
     finishing: bool = False
+    offered: bool = False  # it was granted in its absence, and has not asked since
     proof: str = ""
-    sender: Ticket | None = None  # the hand-over that it took, until its process confirms that
+    sender: Ticket | None = None  # the hand-over that it has adopted, until its first renewal
 
     @classmethod
     def waiter(cls, intent: Intent, now: int) -> Ticket:
@@ -75,7 +77,7 @@ class Ticket:
     def mode_name(self) -> str:
         return self.mode if self.mode in (EXCLUSIVE, SHARED) else "semaphore"
 
-    def as_holder(self, now: int) -> HolderInfo:
+    def as_holder(self, now: int, heard_at: float | None = None) -> HolderInfo:
         return HolderInfo(
             id=self.id,
             host=self.host,
@@ -91,6 +93,7 @@ class Ticket:
             stuck_after=self.stuck_after,
             in_transit=bool(self.proof),
             finishing=self.finishing,
+            heard_at=heard_at,
         )
 
     def as_waiter(self, now: int) -> WaiterInfo:
@@ -125,7 +128,8 @@ class Lock:
         self.name, self.now, self.fence = name, now, row.fence
         self.holders: dict[str, Ticket] = {}
         self.waiters: dict[str, Ticket] = {}  # in order of arrival
-        self.expired: list[Ticket] = []  # holders that stopped renewing
+        self.expired: list[Ticket] = []  # holders that were left out
+        self.idle_since = row.expires  # if it has no tickets
         # By id: "left" if a ticket must not come back, or "revoked", and until when that counts.
         self.tombstones: dict[str, tuple[str, int]] = {
             id_: (kind, until) for id_, (kind, until) in stored["tombstones"].items() if until > now
@@ -136,15 +140,10 @@ class Lock:
             if ticket.state == "holding" and not ticket.fence:  # see `first_ticket`
                 ticket.fence, ticket.expires = row.fence, row.expires
                 ticket.since = ticket.renewed = row.expires - ticket.ttl
-            self._load(ticket)
-
-    def _load(self, ticket: Ticket) -> None:
-        if ticket.expires >= self.now:
-            (self.waiters if ticket.state == "waiting" else self.holders)[ticket.id] = ticket
-        elif ticket.sender:
-            self._load(ticket.sender)
-        elif ticket.state == "holding":
-            self.expired.append(ticket)
+            if ticket.expires >= now:
+                (self.waiters if ticket.state == "waiting" else self.holders)[ticket.id] = ticket
+            elif ticket.state != "waiting" and not ticket.offered:
+                self.expired.append(ticket)
 
     # Requests.
 
@@ -166,50 +165,55 @@ class Lock:
         return Answer("busy", holder=self.tickets[0].as_holder(self.now))
 
     def adopt(self, intent: Intent, sender_id: str, proof: str) -> Answer:
-        """Take over a lock that is in transit."""
+        """Take over a lock that is in transit.
+
+        The reply can be lost, and the token must then work again. So the adopter keeps the
+        sender's ticket until it first renews its own.
+        """
         if self._tombstone(intent.id) == "left":
             return Answer("gone")
         if ticket := self.holders.get(intent.id):
             return self._grant(ticket)
-        holders = self.holders.values()
-        if sender := next((holder for holder in holders if holder.proof == proof), None):
-            del self.holders[sender.id]
-            self._leave_tombstone("left", sender.id, self.now)
-            ticket = replace(Ticket.waiter(intent, self.now), sender=sender)
-            self._make_holder(ticket)
-            return self._grant(ticket)
-        may_come = any(
-            (holder.id == sender_id and holder.state == "holding")
-            or (holder.sender and holder.sender.proof == proof)
-            for holder in holders
-        )
-        return Answer("unsent" if may_come else "gone")
+        with_proof = (t for t in self.holders.values() if (t.sender or t).proof == proof)
+        if not (holder := self.holders.get(sender_id) or next(with_proof, None)):
+            return Answer("gone")
+        sender = holder.sender or holder
+        is_silent_adopter = holder.sender and holder.renewed + holder.ttl < self.now
+        if holder.state == "holding" and not is_silent_adopter:
+            return Answer("unsent")
+        if sender.expires < self.now or sender.proof != proof:
+            return Answer("gone")
+        del self.holders[holder.id]
+        self._leave_tombstone("left", holder.id, self.now)
+        ticket = replace(Ticket.waiter(intent, self.now), sender=sender, expires=sender.expires)
+        self._make_holder(ticket)
+        return self._grant(ticket)
 
     def renew(self, intent: Intent) -> Answer:
+        ticket = (self.waiters if intent.state == "waiting" else self.holders).get(intent.id)
+        if ticket and ticket.fence > intent.fence:  # a delayed request was granted anew
+            ticket = None
+        elif ticket and intent.state == "waiting":
+            self._check_in(ticket)
+        elif ticket and intent.state in ("resting", ticket.state):
+            self._extend(ticket, intent)
         self._admit_waiters()
-        if intent.state == "waiting":
-            if ticket := self.waiters.get(intent.id):
-                self._check_in(ticket)
-                return Answer("stands")
-        elif (ticket := self.holders.get(intent.id)) and ticket.fence <= intent.fence:
-            if ticket.state == "holding" and intent.state == "resting":
-                ticket.state, ticket.expires = "resting", self.now
-            if ticket.state == intent.state:
-                self._extend(ticket, intent)
-                return Answer("stands")
+        if ticket and intent.state == ticket.state:
+            return Answer("stands")
         kind = self._tombstone(intent.id)
         return Answer("revoked" if kind == "revoked" else "freed" if kind == "left" else "gone")
 
     def unlock(self, intent: Intent) -> Answer:
         held = self.holders.pop(intent.id, None)
         self.changed |= bool(held or self.waiters.pop(intent.id, None))
-        if held and held.sender and not intent.fence:  # its caller never heard of the grant
-            self._load(held.sender)
+        if held and held.sender and not intent.fence and held.sender.expires >= self.now:
+            self.holders[held.sender.id] = held.sender  # the adopter's work never began
+            held = None
         elif held and 0 < intent.fence < held.fence:
             # A delayed request was granted anew, so the caller's own grant had ended before.
             self._leave_tombstone("revoked", intent.id, self.now)
             held = None
-        revoked = self._tombstone(intent.id) == "revoked"
+        revoked = self.was_revoked(intent.id)
         if intent.tombstone and not revoked:
             self._leave_tombstone("left", intent.id, self.now)
         self._admit_waiters()
@@ -217,10 +221,15 @@ class Lock:
 
     def revoke(self, holder_id: str) -> bool:
         if ticket := self.holders.pop(holder_id, None):
-            self._leave_tombstone("revoked", ticket.id, ticket.expires)
+            # A holder that is at work may ask after its lock until its lease ends.
+            until = ticket.expires if ticket.state == "holding" else self.now
+            self._leave_tombstone("revoked", ticket.id, until)
             self.promised = True
         self._admit_waiters()
         return ticket is not None
+
+    def was_revoked(self, id_: str) -> bool:
+        return self._tombstone(id_) == "revoked"
 
     # The steps that they share.
 
@@ -228,7 +237,7 @@ class Lock:
         """A waiter may be dead, so it has only the rest of its waiter's lease until it asks."""
         while (ticket := next(iter(self.waiters.values()), None)) and self._has_room(ticket):
             self._make_holder(self.waiters.pop(ticket.id))
-            ticket.expires = min(ticket.expires, self.now + ticket.ttl)
+            ticket.offered, ticket.expires = True, min(ticket.expires, self.now + ticket.ttl)
 
     def _has_room(self, ticket: Ticket) -> bool:
         if not self.holders:
@@ -245,7 +254,8 @@ class Lock:
         self.changed = True
 
     def _grant(self, ticket: Ticket) -> Answer:
-        ticket.renewed, ticket.expires = self.now, self.now + ticket.ttl
+        ticket.renewed, ticket.expires = self.now, max(ticket.expires, self.now + ticket.ttl)
+        ticket.offered = False
         self.changed = self.promised = True
         return Answer("granted", ticket.fence)
 
@@ -255,6 +265,8 @@ class Lock:
             self.changed = True
 
     def _extend(self, ticket: Ticket, intent: Intent) -> None:
+        if intent.state != ticket.state or ticket.sender:  # its earlier expiry no longer counts
+            ticket.state, ticket.expires = intent.state, self.now
         if intent.fence > ticket.fence:  # names that are taken together share the highest
             ticket.fence, ticket.since = intent.fence, self.now - int(intent.age * SECOND)
             self.fence = max(self.fence, intent.fence)
@@ -280,16 +292,14 @@ class Lock:
         if not (tickets or self.tombstones):
             return Row("", self.fence, self.now)
         ends = [ticket.expires for ticket in tickets]
-        ends += [ticket.sender.expires for ticket in tickets if ticket.sender]
         ends += [until for _, until in self.tombstones.values()]
-        alone = len(ends) == 1 and tickets and tickets[0].state == "holding"
+        alone = len(ends) == len(self.holders) == 1 and tickets[0].state == "holding"
         holder = tickets[0].id if alone else ""
         return Row(_encode(tickets, self.tombstones), self.fence, max(ends), holder)
 
-    def describe(self, alias: str) -> LockInfo | None:
-        if not self.holders:
-            return None
-        holders = tuple(ticket.as_holder(self.now) for ticket in self.holders.values())
+    def describe(self, alias: str, heard_at: Callable[[str], float]) -> LockInfo:
+        """Of a lock that is taken. `heard_at` gives the last sign of life for a holder's id."""
+        holders = tuple(t.as_holder(self.now, heard_at(t.id)) for t in self.holders.values())
         queue = tuple(ticket.as_waiter(self.now) for ticket in self.waiters.values())
         first = self.tickets[0]
         limit = int(first.mode) if first.mode.isdecimal() else None

@@ -20,7 +20,7 @@ from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.threads import Mutex, register_at_fork
 from ..messages import TIMEOUT, NoReply
-from .table import TABLE, Conflict, Execute, Result
+from .table import EVENTS, TABLE, TALLIES, Conflict, Execute, Result
 
 T = TypeVar("T")
 
@@ -35,6 +35,11 @@ _SET_UP = f"""
     CREATE TABLE IF NOT EXISTS {TABLE} (
         id TEXT PRIMARY KEY, name TEXT, version INTEGER,
         tickets TEXT, fence INTEGER, expires INTEGER, holder TEXT
+    );
+    CREATE TABLE IF NOT EXISTS {EVENTS} (id TEXT PRIMARY KEY, event TEXT);
+    CREATE TABLE IF NOT EXISTS {TALLIES} (
+        id TEXT PRIMARY KEY, hour INTEGER, lock_key TEXT,
+        waited INTEGER, turned_away INTEGER, total_wait REAL, longest_wait REAL
     );
 """
 
@@ -51,10 +56,15 @@ def _close_files_and_keep_mutex() -> None:
         file.close()
 
 
+def _release_mutex() -> None:
+    with contextlib.suppress(RuntimeError):  # a server in C may run only the hook for the child
+        _mutex.lock.release()
+
+
 register_at_fork(
     before=_close_files_and_keep_mutex,
-    after_in_parent=_mutex.lock.release,
-    after_in_child=_mutex.lock.release,
+    after_in_parent=_release_mutex,
+    after_in_child=_release_mutex,
 )
 
 
@@ -74,7 +84,7 @@ class File:
         self._inode = 0
         if any(file._pid != self._pid for file in list(_open_files)):  # uWSGI runs no fork hooks
             _close_files_and_keep_mutex()
-            _mutex.lock.release()
+            _release_mutex()
 
     def run(self, job: Callable[[Execute], T], timeout: float, urgent: bool = False) -> T:
         if self._connection and self._find_inode() != self._inode:

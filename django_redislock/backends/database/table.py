@@ -6,14 +6,18 @@ import contextlib
 import hashlib
 import secrets
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote_to_bytes
 
 from ...utils.text import from_bytes, to_bytes
 from ..messages import Intent, NoReply
 from .rules import SECOND, Lock, Row, first_ticket, lease_of
 
+T = TypeVar("T")
+
 TABLE = "django_redislock_lockrow"
+EVENTS = "django_redislock_eventrow"
+TALLIES = "django_redislock_tallyrow"
 
 _COLUMNS = "id, name, version, tickets, fence, expires, holder"
 _BATCH = 500  # rows in one statement
@@ -39,6 +43,7 @@ class Table:
     now: str  # the time, in microseconds since 1970
     # Clauses for the end of a write, where a statement can choose whether it waits for the disk.
     durably = lazily = ""
+    on_conflict, new_value, greatest = "ON CONFLICT (id) DO UPDATE SET", "excluded.{}", "GREATEST"
 
     def __init__(self, execute: Execute, prefix: str) -> None:
         self.execute = execute
@@ -48,13 +53,11 @@ class Table:
         self._versions: dict[str, int] = {}
 
     def read(self, names: Collection[str]) -> Iterator[Lock]:
-        ids = [(self._id(name), name) for name in names]
-        for start in range(0, len(ids), _BATCH):
-            batch = dict(ids[start : start + _BATCH])
+        for batch in map(dict, batches([(self._id(name), name) for name in names])):
             rows = self.execute(
                 f"SELECT clock.now, id, version, tickets, fence, expires "
                 f"FROM (SELECT {self.now} AS now) AS clock "
-                f"LEFT JOIN {TABLE} ON id IN ({_placeholders(batch)})",
+                f"LEFT JOIN {TABLE} ON id IN ({placeholders(batch)})",
                 list(batch),
             ).rows
             found = {id_: fields for _, id_, *fields in rows}
@@ -75,7 +78,7 @@ class Table:
                         [version, *row, id_, version - 1],
                     )
                 else:
-                    sql = f"INSERT INTO {TABLE} ({_COLUMNS}) VALUES ({_placeholders(values)})"
+                    sql = f"INSERT INTO {TABLE} ({_COLUMNS}) VALUES ({placeholders(values)})"
                     result = self.execute(sql, values)
                 if result.changed:
                     written.append(lock)
@@ -96,16 +99,20 @@ class Table:
     def names(self) -> list[str]:
         """Those that may be taken."""
         sql = f"SELECT name FROM {TABLE} WHERE tickets <> '' AND expires >= {self.now}"
-        keys = (from_bytes(unquote_to_bytes(name)) for [name] in self.execute(sql, []).rows)
-        return [key.removeprefix(self._prefix) for key in keys if key.startswith(self._prefix)]
+        return [name for [key] in self.execute(sql, []).rows if (name := self._name(key))]
 
-    def sweep(self) -> bool:
-        """Delete some idle rows. Returns whether there may be more."""
+    def sweep(self) -> list[Lock]:
+        """Delete some idle rows, and return them. Those with another prefix have no name."""
         idle = f"expires < {self.now} - {_IDLE_ROWS_LAST}"
-        rows = self.execute(f"SELECT id FROM {TABLE} WHERE {idle} LIMIT {_BATCH}", []).rows
-        if ids := [id_ for [id_] in rows]:
-            self.execute(f"DELETE FROM {TABLE} WHERE {idle} AND id IN ({_placeholders(ids)})", ids)
-        return len(ids) == _BATCH
+        columns = f"id, name, {self.now}, tickets, fence, expires"
+        rows = self.execute(f"SELECT {columns} FROM {TABLE} WHERE {idle} LIMIT {_BATCH}", []).rows
+        if ids := [row[0] for row in rows]:
+            self.execute(f"DELETE FROM {TABLE} WHERE {idle} AND id IN ({placeholders(ids)})", ids)
+        return [Lock(self._name(key), now, Row(*fields)) for _, key, now, *fields in rows]
+
+    def _name(self, stored: str) -> str:
+        key = from_bytes(unquote_to_bytes(stored))
+        return key.removeprefix(self._prefix) if key.startswith(self._prefix) else ""
 
     def _id(self, name: str) -> str:
         """A hash, as databases limit the length of a key, and may ignore its case."""
@@ -119,12 +126,12 @@ class Table:
     def _values(self, lock: Lock) -> list[Any]:
         return [*self._identity(lock.name, self._versions[lock.name]), *lock.as_row()]
 
-    def _upsert_first_ticket(self, intent: Intent, greatest: str) -> Result:
+    def _upsert_first_ticket(self, intent: Intent) -> Result:
         return self.execute(
             f"INSERT INTO {TABLE} AS old ({_COLUMNS}) "
             f"VALUES (%s, %s, %s, %s, {self.now}, {self.now} + %s, %s) "
             "ON CONFLICT (id) DO UPDATE SET version = old.version + 1, tickets = excluded.tickets, "
-            f"fence = {greatest}(old.fence + 1, excluded.fence), expires = excluded.expires, "
+            f"fence = {self.greatest}(old.fence + 1, excluded.fence), expires = excluded.expires, "
             f"holder = excluded.holder WHERE old.tickets = '' {self.durably}",
             [*self._identity(intent.name, 0), first_ticket(intent), lease_of(intent), intent.id],
         )
@@ -132,14 +139,16 @@ class Table:
 
 class MySQLTable(Table):
     now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
+    on_conflict, new_value = "ON DUPLICATE KEY UPDATE", "VALUES({})"
 
 
 class SQLiteTable(Table):
     now = "(CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER) * 1000)"
+    greatest = "MAX"
 
     def take_if_empty(self, intent: Intent) -> int:
         # With RETURNING, the file would stay locked until this thread had the GIL again.
-        if not self._upsert_first_ticket(intent, "MAX").changed:
+        if not self._upsert_first_ticket(intent).changed:
             return 0
         sql = f"SELECT fence FROM {TABLE} WHERE id = %s AND holder = %s"
         rows = self.execute(sql, [self._id(intent.name), intent.id]).rows
@@ -156,7 +165,7 @@ class PostgreSQLTable(Table):
     )
 
     def take_if_empty(self, intent: Intent) -> int:
-        rows = self._upsert_first_ticket(intent, "GREATEST").rows
+        rows = self._upsert_first_ticket(intent).rows
         return rows[0][1] if rows else 0
 
     def write(self, locks: Sequence[Lock]) -> list[Lock]:
@@ -166,7 +175,7 @@ class PostgreSQLTable(Table):
         try:
             result = self.execute(
                 f"INSERT INTO {TABLE} AS old ({_COLUMNS}) "
-                f"VALUES {', '.join(f'({_placeholders(row)})' for row in rows)} "
+                f"VALUES {', '.join(f'({placeholders(row)})' for row in rows)} "
                 "ON CONFLICT (id) DO UPDATE SET version = excluded.version, "
                 "tickets = excluded.tickets, fence = excluded.fence, expires = excluded.expires, "
                 f"holder = excluded.holder WHERE old.version = excluded.version - 1 {commit}",
@@ -178,5 +187,9 @@ class PostgreSQLTable(Table):
         return [lock for lock in locks if self._id(lock.name) in written]
 
 
-def _placeholders(values: Collection[object]) -> str:
+def batches(rows: Sequence[T]) -> Iterator[Sequence[T]]:
+    return (rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH))
+
+
+def placeholders(values: Collection[object]) -> str:
     return ", ".join(["%s"] * len(values))

@@ -1,0 +1,96 @@
+"""Where an alias's table is: on a server, in a file, or for some tests in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from django.core.exceptions import SynchronousOnlyOperation
+from django.db import connections
+
+from ...conf import Config
+from ...exceptions import LockMisconfigured
+from ..messages import TIMEOUT, NoReply
+from .servers import Server
+from .sqlite import MEMORY, File, path_beside
+from .table import MySQLTable, PostgreSQLTable, SQLiteTable, Table
+
+T = TypeVar("T")
+
+_TABLES = {"postgresql": PostgreSQLTable, "mysql": MySQLTable, "sqlite": SQLiteTable}
+_LISTING_TIMEOUT = 4.0
+
+
+class Store:
+    def __init__(self, config: Config, on_test_run: Callable[[], None]) -> None:
+        where, alias = f"REDISLOCK[{config.alias!r}]", config.database
+        if config.location:
+            raise LockMisconfigured(f"{where}: LOCATION is for Redis. Use DATABASE, with an alias.")
+        if alias not in connections:
+            raise LockMisconfigured(f"{where} uses the database {alias!r}, which DATABASES lacks.")
+        # It is never connected. Its settings are the project's, which a test runner changes.
+        self._database: Any = connections.create_connection(alias)
+        if self._database.vendor not in _TABLES:
+            raise LockMisconfigured(
+                f"{where} uses the database {alias!r}, whose ENGINE is "
+                f"{self._database.settings_dict['ENGINE']!r}. Locks need PostgreSQL, MySQL, "
+                "MariaDB or SQLite."
+            )
+        self._prefix = config.key_prefix
+        self._on_test_run = on_test_run
+        self._opened: dict[bool, Server | File] = {}  # by whether tests are running
+
+    def run(self, job: Callable[[Table], T], timeout: float = TIMEOUT, urgent: bool = False) -> T:
+        place = self.open()
+        table = SQLiteTable if isinstance(place, File) else _TABLES[self._database.vendor]
+        return place.run(lambda execute: job(table(execute, self._prefix)), timeout, urgent)
+
+    def run_with_retry(self, job: Callable[[Table], T]) -> T:
+        """For operators. The first try may meet a connection that the server has closed."""
+        with contextlib.suppress(NoReply):
+            return self.run(job)
+        return self.run(job, _LISTING_TIMEOUT)
+
+    def open(self) -> Server | File:
+        in_tests = is_test_run()
+        return self._opened.get(in_tests) or self._opened.setdefault(in_tests, self._find(in_tests))
+
+    def _find(self, in_tests: bool) -> Server | File:
+        database = self._database
+        if in_tests:
+            self._on_test_run()
+            if is_off_limits(database.alias):
+                return File(MEMORY)
+        if database.vendor != "sqlite":
+            return Server(database)
+        if database.is_in_memory_db():
+            return File(MEMORY)
+        return File(path_beside(str(database.settings_dict["NAME"])))
+
+    def close(self) -> None:
+        for place in list(self._opened.values()):
+            place.close()
+
+
+# Django has no public way to either of these answers.
+
+
+def is_test_run() -> bool:
+    """Whether `setup_test_environment()` has been called, as every runner does."""
+    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
+    return hasattr(state, "saved_data")
+
+
+def is_off_limits(alias: str) -> bool:
+    """Whether this test may not use that database. It may then be the real one, or not exist."""
+    probe: Any = connections.create_connection(alias)
+    probe.connect = lambda: None
+    try:
+        probe.ensure_connection()  # which runners replace with a refusal
+    except SynchronousOnlyOperation:  # from the real one, on an event loop
+        return False
+    except (AssertionError, RuntimeError):  # Django's, and pytest-django's
+        return True
+    return False

@@ -1,0 +1,314 @@
+"""The queue's rules exist in Lua and in Python. Both get the same requests, and must agree.
+
+The Lua runs on a real server, with a clock that the test moves.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+from hypothesis import HealthCheck, settings, strategies
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from django_redislock.backends.database.rules import SECOND, Lock, Row
+from django_redislock.backends.messages import Intent, Terms
+from django_redislock.backends.redis import scripts
+
+from ..support.scripts import TTL_MS, Scripts, claim
+
+NAMES = ("a", "b")
+TTL = TTL_MS // 1000
+LETTERS = {"stands": b"1", "freed": b"f", "revoked": b"r", "gone": b"0"}
+
+picks = strategies.integers(0, 20)
+
+
+@dataclass(eq=False)
+class Caller:
+    id: str
+    name: str
+    mode: str
+    state: str = "waiting"
+    alive: bool = True
+    # Lua counts fences for all names together, and Python for each.
+    lua_fence: int = 0
+    python_fence: int = 0
+
+    def intent(self, state, lease=TTL, **more):
+        terms = Terms(self.mode, TTL, "")
+        return Intent(self.id, self.name, terms, state, lease, self.python_fence, **more)
+
+    def text(self, state, lease=TTL, proof="", restore=False):
+        about = f'["host",1,"label",null,false,null,"{proof}"]'
+        fence = 0 if state == "waiting" else self.lua_fence
+        return claim(self.id, state, self.mode, fence, restore, lease * 1000, about)
+
+
+class Both(Scripts):
+    """Each method sends one request to both, and checks that they give the same answer."""
+
+    def __init__(self, client):
+        super().__init__(client)
+        self.rows = dict.fromkeys(NAMES, Row())
+        self.fences = dict.fromkeys(NAMES, (0, 0))
+
+    def lock(self, name):
+        return Lock(name, self.seconds * SECOND, self.rows[name])
+
+    def in_python(self, name, request):
+        lock = self.lock(name)
+        answer = request(lock)
+        if lock.changed:
+            self.rows[name] = lock.as_row()
+        return answer
+
+    def ask(self, caller, may_queue=True):
+        how = "queue" if may_queue else "try"
+        return self._ask(caller, how, lambda lock: lock.ask(caller.intent("waiting"), may_queue))
+
+    def adopt(self, caller, id_, proof):
+        intent = caller.intent("waiting")
+        return self._ask(caller, f"{id_} {proof}", lambda lock: lock.adopt(intent, id_, proof))
+
+    def _ask(self, caller, how, request):
+        reply = self.run(scripts.ACQUIRE, [caller.name], how, caller.text("waiting"))
+        answer = self.in_python(caller.name, request)
+        if answer.verdict != "granted":
+            assert reply.split()[0].decode() == answer.verdict
+        elif caller.state == "holding":
+            assert (reply, answer.fence) == (caller.lua_fence, caller.python_fence)
+        else:
+            last_lua, last_python = self.fences[caller.name]
+            assert reply > last_lua
+            assert answer.fence > last_python
+            caller.state, caller.lua_fence, caller.python_fence = "holding", reply, answer.fence
+            self.fences[caller.name] = reply, answer.fence
+        return answer.verdict
+
+    def renew(self, caller, state, lease=TTL, proof=""):
+        reply = self.run(scripts.RENEW, [caller.name], "0 0", caller.text(state, lease, proof))
+        intent = caller.intent(state, lease, proof=proof)
+        verdict = self.in_python(caller.name, lambda lock: lock.renew(intent)).verdict
+        assert reply == LETTERS[verdict]
+        return verdict
+
+    def unlock(self, caller, tombstone=False):
+        text = f"{caller.id} {caller.lua_fence} 0 {tombstone:d}"
+        reply = self.run(scripts.UNLOCK, [caller.name], text)
+        intent = caller.intent("leaving", tombstone=tombstone)
+        verdict = self.in_python(caller.name, lambda lock: lock.unlock(intent)).verdict
+        assert (b"f" if reply in (1, 2) else reply) == LETTERS[verdict]
+        return verdict
+
+    def force(self, caller):
+        freed = self.in_python(caller.name, lambda lock: lock.revoke(caller.id))
+        assert self.run(scripts.FORCE_UNLOCK, [caller.name], caller.id) == freed
+        return freed
+
+    def compare_what_is_stored(self):
+        registry = self.client.hgetall("lock:")
+        stored = {name: walk(registry, name) for name in NAMES}
+        for name, records in stored.items():
+            lock = self.lock(name)
+            in_lua = [(id_, r[0], int(r[2]) * 1000) for id_, r in records]
+            in_lua = [ticket for ticket in in_lua if ticket[2] >= lock.now]
+            in_python = [(ticket.id, ticket.state, ticket.expires) for ticket in lock.tickets]
+            held = len(lock.holders)
+            assert set(in_lua[:held]) == set(in_python[:held])
+            assert in_lua[held:] == in_python[held:]
+            assert self.client.exists(f"lock:{name}") == bool(held)
+        fields = [field for field in registry if field.startswith(b"ticket")]
+        assert len(fields) == sum(map(len, stored.values()))
+
+
+def walk(registry, name):
+    """A lock's records in the registry, after a check of their links and counts."""
+    header = registry.get(f"lock lock:{name}".encode(), b"- - - 0 0")
+    first, next_up, last, holders, waiters = header.decode().split()[:5]
+    records, previous, id_ = [], "-", first
+    while id_ != "-":
+        record = registry[f"ticket {id_}".encode()].decode().split()
+        assert record[8] == previous
+        records.append((id_, record))
+        previous, id_ = id_, record[9]
+    assert (previous, len(records)) == (last, int(holders) + int(waiters))
+    assert next_up == [*(id_ for id_, _ in records), "-"][int(holders)]
+    return records
+
+
+class Locks(RuleBasedStateMachine):
+    def __init__(self, client):
+        super().__init__()
+        self.both, self.serials = Both(client), itertools.count()
+        self.callers, self.ended, self.tokens = [], [], []
+
+    def new_caller(self, name, mode):
+        return Caller(f"p-{next(self.serials)}", name, mode)
+
+    def living(self, *states):
+        return [c for c in self.callers if c.alive and (not states or c.state in states)]
+
+    def end(self, caller):
+        self.callers.remove(caller)
+        self.ended.append(caller)
+
+    @rule(
+        name=strategies.sampled_from(NAMES),
+        mode=strategies.sampled_from(["exclusive", "shared", "2", "3"]),
+        callers=strategies.integers(1, 3),
+        may_queue=strategies.sampled_from([True, True, False]),
+    )
+    def arrive(self, name, mode, callers, may_queue):
+        for _ in range(callers):
+            caller = self.new_caller(name, mode)
+            if self.both.ask(caller, may_queue) != "busy":
+                self.callers.append(caller)
+
+    @precondition(living)
+    @rule(n=picks, may_queue=strategies.booleans())
+    def ask_again(self, n, may_queue):
+        if self.both.ask(caller := pick(self.living(), n), may_queue) == "busy":
+            self.end(caller)
+
+    @precondition(living)
+    @rule(n=picks, tombstone=strategies.booleans())
+    def unlock(self, n, tombstone):
+        caller = pick(self.living(), n)
+        assert self.both.unlock(caller, tombstone) == ("freed" if caller.lua_fence else "gone")
+        self.end(caller)
+        if tombstone:
+            assert self.both.ask(caller) == "gone"
+
+    @precondition(lambda self: self.ended)
+    @rule(n=picks)
+    def come_back_too_late(self, n):
+        caller = pick(self.ended, n)
+        assert self.both.renew(caller, caller.state) != "stands"
+        assert self.both.unlock(caller) != "freed"
+        assert not self.both.force(caller)
+
+    @precondition(living)
+    @rule(n=picks)
+    def force(self, n):
+        if self.both.force(caller := pick(self.living(), n)):
+            self.end(caller)
+
+    @precondition(lambda self: self.living("holding"))
+    @rule(n=picks, seconds=strategies.sampled_from([1, 6]), hands_over=strategies.booleans())
+    def rest(self, n, seconds, hands_over):
+        caller = pick(self.living("holding"), n)
+        proof = f"proof-of-{caller.id}" if hands_over else ""
+        assert self.both.renew(caller, "resting", seconds, proof) == "stands"
+        caller.alive, caller.state = False, "resting"
+        if hands_over:
+            self.tokens.append((caller, proof))
+
+    @precondition(lambda self: self.tokens)
+    @rule(n=picks, then=strategies.sampled_from(["works", "dies", "missed the reply", "forges"]))
+    def resume(self, n, then):
+        sender, proof = pick(self.tokens, n)
+        caller = self.new_caller(sender.name, sender.mode)
+        if self.both.adopt(caller, sender.id, "forged" if then == "forges" else proof) != "granted":
+            return
+        assert self.both.adopt(caller, sender.id, proof) == "granted"
+        if then == "missed the reply":
+            caller.lua_fence = caller.python_fence = 0
+            self.both.unlock(caller, tombstone=True)
+        elif then == "works":
+            assert self.both.renew(caller, "holding") == "stands"
+            self.callers.append(caller)
+
+    @precondition(living)
+    @rule(n=picks)
+    def die(self, n):
+        pick(self.living(), n).alive = False
+
+    @rule(seconds=strategies.sampled_from([1, 1, TTL + 1]))
+    def time_passes(self, seconds):
+        for _ in range(seconds):
+            self.both.seconds += 1
+            for caller in self.living():
+                if self.both.renew(caller, caller.state) != "stands":
+                    assert self.both.ask(caller) == "granted"  # it was a waiter, and its turn came
+                    self.take_up_offers()
+            for name in NAMES:  # Lua drops what has expired, as Redis itself would the key
+                self.both.unlock(self.new_caller(name, "exclusive"))
+            self.take_up_offers()
+        for caller in [c for c in self.callers if c.state == "holding"]:
+            if caller.id not in self.both.lock(caller.name).holders:
+                assert not caller.alive
+                self.end(caller)
+
+    # What only happens to Redis.
+
+    @precondition(living)
+    @rule(n=picks)
+    def delete_the_key(self, n):
+        name = pick(self.living(), n).name
+        self.both.client.delete(f"lock:{name}")
+        holders = list(self.both.lock(name).holders)
+        self.both.in_python(name, lambda lock: [lock.revoke(id_) for id_ in holders])
+        self.both.unlock(self.new_caller(name, "exclusive"))
+        for caller in [caller for caller in self.callers if caller.id in holders]:
+            self.end(caller)
+
+    @rule(everything=strategies.booleans())
+    def forget(self, everything):
+        """The living put back what they had, so Python has only its tombstones to forget."""
+        both = self.both
+        self.time_passes(9)
+        both.seconds += 1
+        both.client.flushall() if everything else both.client.delete("lock:")
+        both.begin_epoch()
+        holders = self.living("holding")
+        texts = [caller.text("holding", restore=True) for caller in holders]
+        for caller in self.living("waiting"):
+            reply = both.run(scripts.ACQUIRE, [caller.name], "queue", caller.text("waiting"))
+            assert reply == b"recovering"
+        assert both.run(scripts.RENEW, [c.name for c in holders], "0 0", *texts) == b"1" * len(
+            texts
+        )
+        for name in NAMES:
+            lock = both.lock(name)
+            lock.tombstones.clear()
+            both.rows[name] = lock.as_row()
+        self.time_passes(TTL + 1)
+
+    def take_up_offers(self):
+        offered = [c for c in self.living("waiting") if c.id in self.both.lock(c.name).holders]
+        for caller in offered:
+            assert self.both.ask(caller) == "granted"
+
+    @invariant()
+    def agree(self):
+        self.both.compare_what_is_stored()
+        self.take_up_offers()
+        for lock in map(self.both.lock, NAMES):
+            modes = [ticket.mode for ticket in lock.holders.values()]
+            assert len(set(modes)) <= 1
+            assert not modes or len(modes) <= int(
+                {"exclusive": 1, "shared": 999}.get(modes[0], modes[0])
+            )
+            assert list(lock.waiters) == [c.id for c in self.callers if c.id in lock.waiters]
+
+
+def pick(choices, n):
+    return choices[n % len(choices)]
+
+
+def test_the_scripts_agree_with_the_rules(start_redis):
+    client = start_redis().client
+    seeded = settings(
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=40,
+        stateful_step_count=40,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(lambda: Locks(client), settings=seeded)
