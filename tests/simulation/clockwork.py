@@ -1,50 +1,63 @@
 """Virtual time, and processes whose threads are coroutines."""
 
-import heapq
 import itertools
 import math
 import types
+from heapq import heappop, heappush
 
 
 class Clockwork:
     def __init__(self):
         self.now = 0.0
-        self.after_each_step = lambda: None
+        self.after_each_step = None
         self._events = []
         self._order = itertools.count()
 
-    def later(self, seconds, function, *args):
-        heapq.heappush(self._events, (self.now + seconds, next(self._order), function, args))
+    def at(self, time, function, *args):
+        heappush(self._events, (time, next(self._order), function, args))
 
-    def run(self, seconds, until=lambda: False):
+    def later(self, seconds, function, *args):
+        heappush(self._events, (self.now + seconds, next(self._order), function, args))
+
+    def run(self, seconds, until=None):
         """Returns whether `until` came true in that time."""
         end, events = self.now + seconds, self._events
         while events and events[0][0] <= end:
-            if until():
+            if until and until():
                 return True
-            self.now, _, function, args = heapq.heappop(events)
+            self.now, _, function, args = heappop(events)
             function(*args)
         self.now = end
-        return until()
+        return bool(until and until())
 
 
 class Promise:
     """What a thread waits for. The first result counts."""
 
-    __slots__ = ("result", "settled", "thread")
+    __slots__ = ("deadline", "result", "settled", "thread")
 
     def __init__(self):
         self.settled, self.thread, self.result = False, None, None
 
     def settle(self, result=None):
+        """Its thread wakes a moment later, so others may come first."""
         if not self.settled:
             self.settled, self.result = True, result
             if thread := self.thread:
-                thread.process.clockwork.later(thread.process.switch_time(), thread.step)
+                thread.step_soon()
+
+    def settle_and_wake(self, result=None):
+        """For an event whose own time is left to chance. Never call it from a thread."""
+        if not self.settled:
+            self.settled, self.result = True, result
+            if thread := self.thread:
+                thread.step()
 
     @types.coroutine
-    def wait(self):
+    def wait(self, deadline=math.inf):
+        """The result, or None at the deadline."""
         if not self.settled:
+            self.deadline = deadline
             yield self
         return self.result
 
@@ -55,10 +68,11 @@ class Cancelled(BaseException):
 
 class Thread:
     def __init__(self, process, coroutine):
-        self.process, self._coroutine = process, coroutine
+        self._process, self._clockwork, self._coroutine = process, process.clockwork, coroutine
         self._promise, self._cancelled = None, False
+        self._timer_at = math.inf  # Most waits end early, so one timer serves many of them.
         process.threads[self] = None
-        process.clockwork.later(process.switch_time(), self.step)
+        self.step_soon()
 
     def close(self):
         self._coroutine.close()
@@ -69,21 +83,40 @@ class Thread:
             self._cancelled = True
             self._promise.settle()
 
+    def step_soon(self, pause=0.0, spread=0.0001):
+        self._clockwork.later(pause + self._process.chance.random() * spread, self.step)
+
     def step(self):
-        process = self.process
+        process, clockwork = self._process, self._clockwork
         if self not in process.threads:
             return
-        if (pause := process.stalled_until - process.clockwork.now) > 0:
-            # Threads wake in any order.
-            return process.clockwork.later(pause + process.chance.random() * 0.002, self.step)
+        if process.stalled_until > clockwork.now:  # its threads will wake in any order
+            return self.step_soon(process.stalled_until - clockwork.now, spread=0.002)
         try:
-            cancelled, self._cancelled = self._cancelled, False
-            resume = self._coroutine.throw if cancelled else self._coroutine.send
-            self._promise = resume(Cancelled() if cancelled else None)
-            self._promise.thread = self
+            if self._cancelled:
+                self._cancelled = False
+                self._promise = promise = self._coroutine.throw(Cancelled())
+            else:
+                self._promise = promise = self._coroutine.send(None)
+            promise.thread = self
+            if promise.deadline < self._timer_at:
+                self._set_timer(promise.deadline)
         except StopIteration:
             del process.threads[self]
-        process.clockwork.after_each_step()
+        if clockwork.after_each_step:
+            clockwork.after_each_step()
+
+    def _set_timer(self, time):
+        self._timer_at = time
+        self._clockwork.at(time, self._on_timer, time)
+
+    def _on_timer(self, time):
+        if time == self._timer_at:
+            self._timer_at, promise = math.inf, self._promise
+            if promise.deadline <= time:
+                promise.settle_and_wake()
+            elif not promise.settled and promise.deadline < math.inf:
+                self._set_timer(promise.deadline)
 
 
 class Alarm:
@@ -94,9 +127,7 @@ class Alarm:
         self._promise.settle()
 
     async def wait(self, seconds):
-        if not self._promise.settled and seconds < math.inf:
-            self._process.timeout(self._promise, seconds)
-        await self._promise.wait()
+        await self._promise.wait(self._process.deadline(seconds))
         self._promise = Promise()
 
 
@@ -116,15 +147,13 @@ class Process:
     def clock(self):
         return self._offset + self.clockwork.now * self._rate
 
-    def switch_time(self):
-        return self.chance.random() * 0.0001
+    def deadline(self, seconds):
+        """When a timeout that starts now ends, which is always a little late."""
+        late = 1e-6 + self.chance.random() * 0.0001
+        return self.clockwork.now + (seconds / self._rate if seconds > 0 else 0) + late
 
-    def timeout(self, promise, seconds, result=None):
-        self.clockwork.later(max(seconds, 0) / self._rate + 1e-6, promise.settle, result)
-
-    async def sleep(self, seconds):
-        self.timeout(promise := Promise(), seconds)
-        await promise.wait()
+    def sleep(self, seconds):
+        return Promise().wait(self.deadline(seconds))
 
     def start(self, coroutine):
         return Thread(self, coroutine)
@@ -133,7 +162,7 @@ class Process:
         """Its threads never run again, not even to clean up."""
         self.alive, self._remains, self.threads = False, self.threads, {}
 
-    def bury(self):
+    def close_threads(self):
         """Once the run is over."""
         for thread in self._remains:
             thread.close()

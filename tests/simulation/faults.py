@@ -3,7 +3,20 @@
 from django_redislock.backends.redis import scripts
 
 from .callers import NAMES
+from .checks.history import (
+    DELAYED,
+    DISCONNECTED,
+    FORGOT,
+    FROZEN,
+    KILLED,
+    OFFER_LEASE,
+    REPLACED,
+    SILENT_REPLICA,
+    UNRESPONSIVE,
+)
 from .servers import REGISTRY, Node
+
+HALF_OPEN_FOR = 6  # until a process finds that a connection has no other end
 
 
 def _lasting(world):
@@ -11,21 +24,28 @@ def _lasting(world):
     return world.chance.choice([0.3, 1, 2, 4, 5, 7]) * world.chance.uniform(0.7, 1.1)
 
 
-def _victim(world):
+def victim(world):
     """Faults matter most where they pile up on one process that holds a lock."""
     return world.hosts[0] if world.chance.random() < 0.7 else world.chance.choice(world.hosts)
 
 
 def _some_hosts(world):
     others = world.chance.sample(world.hosts, world.chance.choice([0, 0, 0, 1, len(world.hosts)]))
-    return list(dict.fromkeys([_victim(world), *others]))
+    return list(dict.fromkeys([victim(world), *others]))
 
 
 def _names(hosts):
     return ", ".join(host.process.name for host in hosts)
 
 
+def _trouble(world, kind, hosts, seconds):
+    for host in hosts:
+        world.trouble(kind, seconds, host)
+    return f"{_names(hosts)} for {seconds:.2f} s"
+
+
 def flush(world):
+    world.trouble(FORGOT)
     world.primary.flush()
     return world.primary.name
 
@@ -34,6 +54,7 @@ def evict(world, names=None):
     if world.primary.may_evict:
         names = names or [name for name in ["", *NAMES] if world.chance.random() < 0.5]
         keys = [REGISTRY + name.encode() for name in names]
+        world.trouble(FORGOT)
         for key in keys:
             world.primary.delete(key)
         world.primary.replicate()
@@ -44,22 +65,20 @@ def delete_by_hand(world):
     if not world.primary.may_evict:
         name = world.chance.choice(NAMES)
         world.primary.delete(REGISTRY + name.encode())
-        for turn in world.checker.turns.values():
+        for turn in world.history.turns.values():
             if turn.name == name:
-                turn.excuse = "a key deleted by hand"
+                world.safety.saw_removal(turn, "a key deleted by hand")
         return name
 
 
 def force_release(world):
-    turns = [turn for turn in world.checker.turns.values() if turn.hold.granted]
+    holders = {id_ for id_, state in world.primary.live_tickets().items() if state == "holding"}
+    turns = [turn for turn in world.history.turns.values() if turn.id in holders]
     if turns and world.primary.running:
-        victim = _victim(world)
-        turn = world.chance.choice([turn for turn in turns if turn.host is victim] or turns)
-        world.revocation = "a forced release"
+        host = victim(world)
+        turn = world.chance.choice([turn for turn in turns if turn.host is host] or turns)
+        world.safety.saw_removal(turn, "a forced release")
         world.operate(scripts.FORCE_UNLOCK, turn.name, turn.id.encode())
-        world.revocation = None
-        if b"PUBLISH" in world.refused:  # the checker sees no message either
-            turn.excuse = turn.excuse or "a forced release"
         return turn.id
 
 
@@ -68,12 +87,13 @@ def _restart(world, downtime, keys):
     if not old.running:
         return None
     old.stop()
-    world.checker.saw_change_of_server()
+    world.safety.saw_change_of_server()
 
     def start():
         if world.primary is old:
             world.replace_primary(Node(world, keys=keys, may_evict=old.may_evict))
 
+    world.trouble(REPLACED, downtime)
     world.for_a_while(downtime, start)
     return f"{old.name} is down for {downtime:.2f} s"
 
@@ -88,7 +108,9 @@ def restart_from_snapshot(world, downtime=None, keys=None):
 
 def _fail_over(world, after, stranded=(), for_seconds=0.0):
     old, new = world.primary, world.primary.replica
-    old.lagging = True
+    old.lag()
+    old.failing_over = True
+    world.trouble(REPLACED, after + for_seconds + 1)  # a Sentinel's news takes up to a second
 
     def promote():
         if world.primary is old:
@@ -110,13 +132,13 @@ def _fail_over(world, after, stranded=(), for_seconds=0.0):
 def can_fail_over(world):
     node = world.primary
     settled = world.clockwork.now > node.replica_since + 2
-    return node.running and node.replica and settled and not node.lagging
+    return node.running and node.replica and settled and not node.failing_over
 
 
 def primary_dies(world):
     if can_fail_over(world):
         world.primary.stop()
-        world.checker.saw_change_of_server()
+        world.safety.saw_change_of_server()
         return _fail_over(world, _lasting(world))
 
 
@@ -136,7 +158,9 @@ def primary_cut_off(world, hosts=None, seconds=None):
         for connection in list(world.primary.connections):
             if connection.host not in hosts:
                 connection.reset(silently=world.chance.random() < 0.5)
-        text = _fail_over(world, after, hosts, seconds or _lasting(world) + 3)
+        seconds = seconds or _lasting(world) + 3
+        _trouble(world, DISCONNECTED, world.hosts, after + HALF_OPEN_FOR)
+        text = _fail_over(world, after, hosts, seconds)
         return f"{text}, but for {_names(hosts)}"
 
 
@@ -147,11 +171,12 @@ def demote(world, node):
         return node.name
 
 
-def replica_lags(world):
-    node, seconds = world.primary, _lasting(world)
-    if can_fail_over(world):
-        node.lagging = True
-        world.for_a_while(seconds, setattr, node, "lagging", False)
+def replica_lags(world, seconds=None):
+    node, seconds = world.primary, seconds or _lasting(world)
+    if can_fail_over(world) and not node.lagging:
+        node.lag()
+        world.trouble(SILENT_REPLICA, seconds)
+        world.clockwork.later(seconds, lambda: setattr(node, "lagging", node.failing_over))
         return f"for {seconds:.2f} s"
 
 
@@ -160,33 +185,30 @@ def cut_network(world, hosts=None, seconds=None):
     hosts, seconds = hosts or _some_hosts(world), seconds or _lasting(world)
     for host in hosts:
         host.cut_until = max(host.cut_until, world.clockwork.now + seconds)
-    world.for_a_while(seconds, int)
-    return f"{_names(hosts)} for {seconds:.2f} s"
+    return _trouble(world, DELAYED, hosts, seconds)
 
 
 def lose_and_delay(world):
     hosts, seconds = _some_hosts(world), world.chance.uniform(0.2, 2)
     for host in hosts:
         host.unlucky_until = world.clockwork.now + seconds
-    world.for_a_while(seconds + 6, int)
+    _trouble(world, DISCONNECTED, hosts, seconds + HALF_OPEN_FOR)
     return f"{_names(hosts)} for {seconds:.2f} s"
 
 
 def delay_requests(world, connection, seconds):
     connection.held_until = world.clockwork.now + seconds
-    world.for_a_while(seconds, int)
-    return f"on a connection of {_names([connection.host])}, for {seconds:.2f} s"
+    return f"on a connection of {_trouble(world, DELAYED, [connection.host], seconds)}"
 
 
 def delay_replies(world, connection, seconds):
     connection.free_at[True] = max(connection.free_at[True], world.clockwork.now + seconds)
-    world.for_a_while(seconds, int)
-    return f"on a connection of {_names([connection.host])}, for {seconds:.2f} s"
+    return f"on a connection of {_trouble(world, DELAYED, [connection.host], seconds)}"
 
 
 def lose_a_reply(world, connection):
     connection.loses_a_reply = True
-    world.for_a_while(6, int)
+    world.trouble(DISCONNECTED, HALF_OPEN_FOR, connection.host)
     return _names([connection.host])
 
 
@@ -197,20 +219,40 @@ def drop_connections(world):
         for connection in list(host.connections):
             if connection.channels or not only_subscriptions:
                 connection.reset(silently)
-    world.for_a_while(6 * silently, int)
+    _trouble(world, DISCONNECTED, hosts, HALF_OPEN_FOR * silently)
     return _names(hosts) + ", subscriptions" * only_subscriptions + ", half open" * silently
 
 
 def stall(world, hosts=None, seconds=None):
-    hosts, seconds = hosts or [_victim(world)], seconds or _lasting(world)
+    hosts, seconds = hosts or [victim(world)], seconds or _lasting(world)
     for host in hosts:
         host.process.stalled_until = max(host.process.stalled_until, world.clockwork.now + seconds)
-    world.for_a_while(seconds, int)
-    return f"{_names(hosts)} for {seconds:.2f} s"
+    return _trouble(world, FROZEN, hosts, seconds)
+
+
+def _unresponsive(world, seconds):
+    world.trouble(UNRESPONSIVE, seconds).kept.update(world.primary.live_tickets(OFFER_LEASE + 1))
+    return f"for {seconds:.2f} s"
+
+
+def server_stalls(world, seconds=None):
+    """As while it forks, or swaps. What it was sent meanwhile is served afterwards."""
+    node, seconds = world.primary, seconds or _lasting(world)
+    node.stalled_until = max(node.stalled_until, world.clockwork.now + seconds)
+    return _unresponsive(world, seconds)
+
+
+def server_is_busy(world):
+    """Another client's script is slow. After a time, every command is answered with -BUSY."""
+    node, seconds, now = world.primary, _lasting(world), world.clockwork.now
+    node.stalled_until = max(node.stalled_until, now + seconds * world.chance.choice([0, 0, 0.5]))
+    node.busy_until = max(node.busy_until, now + seconds)
+    return _unresponsive(world, seconds)
 
 
 def kill(world):
     host = world.chance.choice(world.hosts)
+    world.trouble(KILLED, 0, host)
     world.kill(host)
     world.start_host()
     return host.process.name
@@ -219,6 +261,14 @@ def kill(world):
 def new_process(world):
     if len(world.hosts) < 6:
         return world.start_host().process.name
+
+
+def change_limit(world):
+    """A deploy reaches some processes before the others."""
+    hosts, limit = _some_hosts(world), world.chance.choice([1, 3, 4])
+    for host in hosts:
+        host.limit = limit
+    return f"{limit} in {_names(hosts)}"
 
 
 def cancel(world):
@@ -244,5 +294,7 @@ FAULTS = (
     *[stall] * 3,
     kill,
     new_process,
+    change_limit,
+    server_stalls,
     cancel,
 )

@@ -33,14 +33,17 @@ class Connection:
         node.connections[self] = host.connections[self] = None
 
     def _carry(self, back, function, *args):
-        now = self.clockwork.now
-        at = max(now + self.host.latency(), self.host.cut_until, self.free_at[back] + 1e-9)
+        host, clockwork = self.host, self.clockwork
+        at = max(clockwork.now + host.latency(), host.cut_until, self.free_at[back] + 1e-9)
         self.free_at[back] = at
-        self.clockwork.later(at - now, self._deliver, back, function, args)
+        if back:
+            clockwork.at(at, function, *args)
+        else:
+            clockwork.at(at, self._reach_server, function, args)
 
-    def _deliver(self, back, function, args):
-        if not back and (pause := self.held_until - self.clockwork.now) > 0:
-            self.clockwork.later(pause, function, *args)
+    def _reach_server(self, function, args):
+        if (until := max(self.held_until, self.node.stalled_until)) > self.clockwork.now:
+            self.clockwork.at(until, self._reach_server, function, args)
         else:
             function(*args)
 
@@ -51,8 +54,7 @@ class Connection:
         if self.open_here:
             self.waiting = promise = Promise()
             self.post(commands, promise)
-            self.host.process.timeout(promise, timeout)
-            results = await promise.wait()
+            results = await promise.wait(self.host.process.deadline(timeout))
             if results is ReadOnly:
                 raise Demoted("READONLY")
             if results is not None:
@@ -60,10 +62,10 @@ class Connection:
         raise NoReply("no reply")
 
     def _serve(self, commands, results, promise):
-        node = self.node
+        node, host = self.node, self.host
         while self.open_there and commands:
             command = commands.pop(0)
-            self.host.world.checker.saw_command(node, self.host)
+            host.heard_at = self.clockwork.now
             if command[0] == b"WAIT":
                 results.append(int(node.replicate()))
                 if not results[-1]:
@@ -73,15 +75,17 @@ class Connection:
                 self.channels = command[1:]
                 node.subscribe(self, self.channels, True)
             elif command[0] != b"PING":
+                if node.superseded and command[0] == b"EVALSHA" and not node.state[b"replica"]:
+                    host.world.safety.saw_second_primary(node, host)
                 try:
                     results.append(node.execute(command))
                 except ReadOnly:
                     commands, results = [], ReadOnly
         if self.open_there and promise:
-            if self.loses_a_reply or self.host.loses_a_reply():
-                self.reset(silently=self.host.chance.random() < 0.5)
+            if self.loses_a_reply or host.loses_a_reply():
+                self.reset(silently=host.chance.random() < 0.5)
             else:
-                self._carry(True, promise.settle, results)
+                self._carry(True, promise.settle_and_wake, results)
 
     def push(self, text):
         self._carry(True, self._arrive, text)
@@ -124,10 +128,18 @@ class Host(BaseBackend):
     def __init__(self, world, process):
         super().__init__(world.config)
         self.world, self.process, self.chance = world, process, world.chance
+        self.clockwork = world.clockwork
+        self.limit = 2  # of the semaphore, in its release of the program
+        self.resting = False  # its callers ask for nothing
+        self.delay = 0.0  # of each packet, on top of the world's latency
+        self.round_trip = 2 * world.latency  # the longest so far, but for passing faults
+        self.heard_at = self.had_ticket_at = self.met_server_at = world.clockwork.now
+        self._last_met = None
         self.node = world.primary  # where its new connections go
         self.cut_until = self.unlucky_until = 0.0
         self.connections = {}
         self.just_sent = {}  # the connection of the last request of each kind
+        self.told_of_an_epoch = False
         self._idle = []
         self._attempt = Promise()  # at subscribing
         self._hurry = process.alarm()
@@ -138,12 +150,12 @@ class Host(BaseBackend):
         self._listening = False
 
     def latency(self):
-        if self.world.clockwork.now < self.unlucky_until and self.chance.random() < 0.1:
+        if self.clockwork.now < self.unlucky_until and self.chance.random() < 0.1:
             return self.chance.choice([0.1, 0.5, 6]) * self.chance.random()
-        return 0.0001 + self.chance.random() * self.world.latency
+        return 0.0001 + self.delay + self.chance.random() * self.world.latency
 
     def loses_a_reply(self):
-        return self.world.clockwork.now < self.unlucky_until and self.chance.random() < 0.04
+        return self.clockwork.now < self.unlucky_until and self.chance.random() < 0.04
 
     def switch_to(self, node):
         """As when Sentinel names another primary."""
@@ -153,19 +165,17 @@ class Host(BaseBackend):
             for connection in list(self.connections):
                 connection.close()
 
-    def listens_behind(self, node):
-        """Whether it knows of that server, and yet relies on a subscription to an earlier one."""
-        link, others = self.link, [one for one in self.connections if one.node is not node]
-        knows = link.subscription and link.identity and link.identity.run_id == node.name
-        return knows and any(one.channels and one.open_there for one in others)
+    def looks_up(self, node):
+        """Whether a fresh look-up finds that server. Sentinels name none that they replaced."""
+        return node is self.node and not (self.world.sentinel and node.superseded)
 
     def shard_of(self, name):
         return SHARD
 
     async def _connect(self, timeout):
-        wait = self.cut_until - self.world.clockwork.now
-        await self.process.sleep(min(max(wait, 0) + self.world.latency, timeout))
-        if self.world.clockwork.now < self.cut_until:
+        wait = self.cut_until - self.clockwork.now
+        await self.process.sleep(min(max(wait, 0) + self.world.latency + 2 * self.delay, timeout))
+        if self.clockwork.now < self.cut_until:
             raise Unreachable("no connection")
         if not self.node.running:
             down = Down("connection refused")
@@ -177,6 +187,8 @@ class Host(BaseBackend):
         except BaseException:
             connection.close()
             raise
+        if connection.node is not self._last_met:
+            self._last_met, self.met_server_at = connection.node, self.clockwork.now
         return connection
 
     async def exchange(self, requests, timeout=TIMEOUT):
@@ -197,9 +209,20 @@ class Host(BaseBackend):
                 connection.close()
             if not isinstance(error, LockUnavailable):
                 raise
-            return [error] * len(requests)
-        self._idle.append(connection)
+            outcomes = [error] * len(requests)
+        else:
+            self._idle.append(connection)
+        self.told_of_an_epoch |= bool(getattr(outcomes[0], "epoch", None))
+        if self.world.safety.releasing:
+            for request, outcome in zip(requests, outcomes, strict=True):
+                self._report_outcome(request, outcome)
         return outcomes
+
+    def _report_outcome(self, request, outcome):
+        if isinstance(outcome, LockUnavailable):
+            self.world.safety.saw_exchange(self, None)
+        elif not outcome.epoch:
+            self.world.safety.saw_exchange(self, [intent.id for intent in request.intents])
 
     def post(self, request):
         if self._idle and (connection := self._idle[-1]).open_here:
@@ -240,7 +263,8 @@ class Host(BaseBackend):
         clock, ping_at, pong = self.process.clock, self.process.clock() + PING_AFTER, None
         while subscription.open and (connection.open_here or connection.inbox):
             if connection.inbox:
-                self.link.hear(subscription, connection.inbox.popleft())
+                self.link.hear(subscription, text := connection.inbox.popleft())
+                self.world.safety.saw_delivery(text)
                 ping_at, pong = clock() + PING_AFTER, None
                 continue
             if pong and pong.settled:
@@ -251,8 +275,7 @@ class Host(BaseBackend):
                 connection.post([(b"PING",)], pong := Promise())
                 ping_at = clock()
             connection.waiting = Promise()
-            self.process.timeout(connection.waiting, 0.25)
-            await connection.waiting.wait()
+            await connection.waiting.wait(self.process.deadline(0.25))
 
     def close(self):
         for connection in list(self.connections):

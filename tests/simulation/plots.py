@@ -47,9 +47,9 @@ def _sends(world, kind, host=None):
 
 
 def _learns_of_an_epoch(world):
-    [contact] = world.hosts[0].observer.table.contacts.values()
-    known = contact.epoch.id
-    world.clockwork.run(10, until=lambda: contact.epoch.id not in (0, known))
+    host = world.hosts[0]
+    host.told_of_an_epoch = False
+    world.clockwork.run(10, until=lambda: host.told_of_an_epoch)
 
 
 def _snapshot_before_long_work(world):
@@ -124,7 +124,12 @@ def flush_in_a_stall_after_a_failover(world):
     flush_in_a_stall(world)
 
 
-# A waiter that freezes holds the others up only briefly.
+# Waiters are served in order, and one that freezes holds the others up only briefly.
+
+
+@plot(mixed=False, pace=0.1, long_turns=0, others_work=0.3, waits=[10])
+def crowd(world):
+    world.deal(faults.new_process)
 
 
 @plot(mixed=False, long_turns=0, others_work=1, waits=[10])
@@ -187,6 +192,26 @@ def late_request(world):
         world.deal(faults.delay_requests, connection, world.chance.uniform(2.5, 7))
 
 
+@plot(waits=[10])
+def revocation(world):
+    _at_work(world, 3)
+    world.deal(faults.force_release)
+
+
+@plot(ttls=[2], waits=[10], locks=[(["a"], "exclusive")], pace=0.5, long_turns=0.9)
+def late_reply_and_a_stall(world):
+    """The lease has begun well before its holder hears of it, and is not renewed again."""
+    if world.chance.random() < 0.5:
+        _at_work(world, 5)
+        connection = _sends(world, "renew")
+    else:
+        connection = _sends(world, "ask")
+    if connection:
+        world.deal(faults.delay_replies, connection, 0.4)
+        _pause(world, 0.41, 0.5)
+        world.deal(faults.stall, [world.hosts[0]], 3)
+
+
 @plot()
 def unheard_revocation_and_a_lost_reply(world):
     working = _at_work(world, 3)
@@ -206,7 +231,7 @@ def callers_on_both_sides_of_a_failover(world):
     _can_fail_over(world)
     for caller in world.callers:  # so that the lock is free on both sides
         caller.cancel()
-    world.clockwork.run(10, until=lambda: not world.checker.turns)
+    world.clockwork.run(10, until=lambda: not world.history.turns)
     old = world.primary
     world.deal(faults.primary_cut_off, world.hosts[1:], world.chance.uniform(6, 15))
     _pause(world, 4, 6)

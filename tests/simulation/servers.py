@@ -4,10 +4,14 @@ import functools
 import importlib
 from pathlib import Path
 
+from django_redislock.backends.redis import scripts
 from django_redislock.backends.redis.servers.script import by_sha
 from django_redislock.exceptions import LockUnavailable
 
+from .checks.order import Order
+
 REGISTRY = b"lock:"
+EVERYONE = b"lock:0:all"  # the channel
 _UNIX_TIME = 1_800_000_000
 
 
@@ -17,12 +21,14 @@ class ReadOnly(Exception):
 
 @functools.cache
 def interpreter(version):
-    lua = importlib.import_module(f"lupa.lua{version}").LuaRuntime(encoding=None)
+    lua = importlib.import_module(f"lupa.{version}").LuaRuntime(encoding=None)
     store = lua.execute(Path(__file__).with_name("store.lua").read_bytes())
-    return lua, store[b"run"], store[b"copy"], functools.cache(store[b"compile"])
+    return lua, store[b"run"], store[b"peek"], store[b"copy"], functools.cache(store[b"compile"])
 
 
 def _from_lua(value):
+    if type(value) in (bytes, int):
+        return value
     if hasattr(value, "values"):
         return [_from_lua(item) for item in value.values()]
     return int(value) if isinstance(value, float) else value
@@ -34,12 +40,15 @@ class Node:
     def __init__(self, world, *, age=0.0, keys=None, may_evict=False):
         self.world, self.clockwork, chance = world, world.clockwork, world.chance
         self.name = f"server{next(world.node_numbers)}"
-        self._lua, self._run, self._copy, self._compile = interpreter(world.lua)
+        self._lua, self._run, self._peek, self._copy, self._compile = interpreter(world.lua)
         self.started = self.primary_since = self.clockwork.now - age
         self.running, self.promoted, self.superseded, self.may_evict = True, False, False, may_evict
         self.replica, self.replica_since, self.lagging = None, 0.0, False
+        self.failing_over = False
         self.connections, self.subscribers = {}, {}
-        self.roll_call = None  # when it began, and who has listened ever since
+        self.stalled_until = self.busy_until = self.lagging_since = 0.0
+        self._order = Order(self)
+        self._is_new = self._forgot = hasattr(world, "primary")  # until its next script
         self._rate, self._offset = 1 + chance.uniform(-0.002, 0.002), chance.uniform(-0.1, 0.1)
         info = {
             b"stats": b"\nevicted_keys:0",
@@ -64,15 +73,32 @@ class Node:
     def load(self, keys):
         self.state[b"keys"] = self._copy(keys)
 
+    def roll_back(self, keys):
+        self.load(keys)
+        self._forget()
+
     def flush(self):
-        self.state[b"keys"] = self._lua.table()
+        self.roll_back(self._lua.table())
 
     def delete(self, key):
         self.state[b"keys"][key] = None
+        if key == REGISTRY:
+            self._forget()
 
-    def live_tickets(self):
-        """The state of each ticket that has not expired, by id."""
-        registry, now = self.state[b"keys"][REGISTRY], self.time_us() / 1000
+    def _forget(self):
+        self._forgot = True
+        self._order.forget()
+
+    def value_of(self, name):
+        value = self._peek(self.state, self.time_us(), REGISTRY + name.encode())
+        return value and value.decode()
+
+    def has_ticket(self, id_):
+        return bool(self._peek(self.state, 0, REGISTRY, b"ticket " + id_.encode()))
+
+    def live_tickets(self, in_seconds=0.0):
+        """The state of each ticket that has not expired by then, by id."""
+        registry, now = self.state[b"keys"][REGISTRY], self.time_us() / 1000 + in_seconds * 1000
         return {
             field.decode().split()[1]: record.split()[0].decode()
             for field, record in (sorted(registry[b"fields"].items()) if registry else ())
@@ -84,7 +110,13 @@ class Node:
 
     def promote(self):
         self.state[b"replica"], self.promoted = False, True
-        self.primary_since = self.clockwork.now
+        self.primary_since, self._is_new = self.clockwork.now, True
+        self._forget()
+
+    def lag(self):
+        """Its replica gets no more, and still counts as online."""
+        if not self.lagging:
+            self.lagging, self.lagging_since = True, self.clockwork.now
 
     def replicate(self):
         """Returns whether the replica has everything now."""
@@ -101,6 +133,8 @@ class Node:
 
     def execute(self, command):
         name = command[0]
+        if self.clockwork.now < self.busy_until:
+            return LockUnavailable("BUSY")
         if name == b"EVALSHA":
             return self._evaluate(command)
         if name in self.world.refused:
@@ -114,29 +148,54 @@ class Node:
                 f"run_id:{self.name}\nserver_time_usec:{self.time_us()}\nuptime_in_seconds:{uptime}"
             )
         else:
-            text = (
-                f"role:{'slave' if self.state[b'replica'] else 'master'}\n"
-                f"connected_slaves:{int(bool(self.replica))}\nslave0:state=online\n"
-                f"second_repl_offset:{1 if self.promoted else -1}"
-            )
+            text = self._describe_replication()
         return text.encode()
 
+    def _describe_replication(self):
+        lag = int(self.clockwork.now - self.lagging_since) if self.lagging else 0
+        return (
+            f"role:{'slave' if self.state[b'replica'] else 'master'}\n"
+            f"connected_slaves:{int(bool(self.replica))}\n"
+            f"slave0:ip=replica,port=6379,state=online,offset={1000 - self.lagging},lag={lag}\n"
+            f"master_repl_offset:1000\nsecond_repl_offset:{1 if self.promoted else -1}"
+        )
+
     def _evaluate(self, command):
-        script = self._compile(by_sha[command[1]].source)
-        ok, result, published = self._run(
-            script, self.state, self.time_us(), int(command[2]), *command[3:]
+        script = by_sha[command[1]]
+        ok, result, *events = self._run(
+            self._compile(script.source), self.state, self.time_us(), int(command[2]), *command[3:]
         )
         if not ok and result == b"READONLY":
             raise ReadOnly
         assert ok, f"a script failed: {result!r}"
-        texts = list(published.values()) if published else []
-        for channel, text in zip(texts[::2], texts[1::2], strict=True):
-            self.world.checker.saw_message(self, text)
-            # A replica passes messages on to its own subscribers, who aren't counted here.
-            for node in filter(None, [self, not self.lagging and self.replica]):
-                for connection in node.subscribers.get(channel, ()):
-                    connection.push(text)
+        if self._forgot and script not in (scripts.FORCE_UNLOCK, scripts.INSPECT):
+            self.world.progress.saw_first_script(self, self._is_new)
+            self._forgot = self._is_new = False
+        if events:
+            changes = []
+            for channel, text in zip(events[::2], events[1::2], strict=True):
+                if channel:
+                    self._publish(channel, text)
+                else:
+                    changes.append(text.decode().split())
+            brings_holders = script is scripts.RENEW or b" proof-" in b"".join(command)
+            self._order.saw(sorted(changes), brings_holders)
         return _from_lua(result)
+
+    def _publish(self, channel, text):
+        world, (kind, subject, *_) = self.world, text.split()
+        if kind == b"offer":
+            world.progress.saw_offer(self, subject.decode())
+        elif kind == b"lost":
+            world.safety.saw_revocation(subject.decode())
+        elif kind == b"roll" and subject != b"0":
+            world.safety.saw_roll_call(self, subject)
+        elif kind == b"open":
+            world.safety.saw_end_of_roll_call(self)
+        # A replica passes messages on to its own subscribers, who aren't counted here.
+        for node in filter(None, [self, not self.lagging and self.replica]):
+            for connection in node.subscribers.get(channel, ()):
+                connection.push(text)
 
     def subscribe(self, connection, channels, on):
         for channel in channels:
@@ -146,5 +205,8 @@ class Node:
             else:
                 subscribers.pop(connection, None)
             self.state[b"listeners"][channel] = len(subscribers)
-        if self.roll_call and not on:
-            self.roll_call[1].discard(connection.host)
+        if not on and EVERYONE in channels:
+            self.world.safety.saw_unsubscription(self, connection.host)
+
+    def listeners(self):
+        return {connection.host for connection in self.subscribers.get(EVERYONE, ())}

@@ -1,7 +1,7 @@
 -- As much of Redis as our scripts use. A node is {keys, listeners, info, refuses, replica}.
 
 local unpack = table.unpack or unpack
-local node, now_us, published
+local node, now_us, events
 local commands = {}
 
 local function text(value)
@@ -88,12 +88,32 @@ function commands.HMGET(key, ...)
   return values
 end
 
+local function report(channel, message)
+  events[#events + 1], events[#events + 2] = channel, message
+end
+
+-- Each step of a ticket into a queue, out of it or past it is reported, on a channel with no name.
+local function set_field(hash, field, value)
+  local id = string.match(field, '^ticket (.*)')
+  if id then
+    local before, expires = string.match(hash[field] or 'none - 0', '^(%S+) %S+ (%S+)')
+    local after = string.match(value or 'none', '^%S+')
+    if before == 'waiting' and tonumber(expires) < math.floor(now_us / 1000) then
+      before = 'expired'
+    end
+    if before ~= after and (after == 'waiting' or after == 'holding' or before ~= 'holding') then
+      report('', id .. ' ' .. before .. ' ' .. after)
+    end
+  end
+  hash[field] = value
+end
+
 function commands.HSET(key, ...)
   write()
   local hash, items = fields(key), {...}
   node.keys[key] = node.keys[key] or {fields = hash}
   for i = 1, #items, 2 do
-    hash[items[i]] = text(items[i + 1])
+    set_field(hash, items[i], text(items[i + 1]))
   end
 end
 
@@ -101,7 +121,7 @@ function commands.HDEL(key, ...)
   write()
   local hash = fields(key)
   for _, field in ipairs({...}) do
-    hash[field] = nil
+    set_field(hash, field, nil)
   end
 end
 
@@ -119,8 +139,7 @@ function commands.HSCAN(key, cursor, _, count)
 end
 
 function commands.PUBLISH(channel, message)
-  published = published or {}
-  published[#published + 1], published[#published + 2] = channel, message
+  report(channel, message)
   return node.listeners[channel] or 0
 end
 
@@ -155,10 +174,19 @@ end
 -- Returns whether it ran to its end, its result, and channels and messages in turn.
 function store.run(script, on_node, at_us, key_count, ...)
   local all = {...}
-  node, now_us, published = on_node, at_us, nil
+  node, now_us, events = on_node, at_us, {}
   KEYS, ARGV = {unpack(all, 1, key_count)}, {unpack(all, key_count + 1)}
   local ok, result = pcall(script)
-  return ok, result, published
+  return ok, result, unpack(events)
+end
+
+-- A key's value, or with `field`, that of a hash's field. It changes nothing.
+function store.peek(on_node, at_us, key, field)
+  local entry = on_node.keys[key]
+  if entry and not (entry.expires and entry.expires < math.floor(at_us / 1000)) then
+    return field and entry.fields[field] or entry.value
+  end
+  return nil
 end
 
 function store.copy(original)

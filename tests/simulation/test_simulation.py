@@ -14,18 +14,26 @@ def quiet(cleanup):
     cleanup.callback(logging.disable, logging.NOTSET)
 
 
-@pytest.mark.parametrize(("first", "lua"), [(1, 51), (21, 51), (41, 51), (61, 54)])
-def test_no_invariant_is_broken(first, lua):
+@pytest.mark.parametrize(
+    ("first", "count", "lua"),
+    [
+        (1, 10, "lua51"),
+        (11, 10, "lua54"),
+        pytest.param(21, 40, "lua51", marks=pytest.mark.slow),
+        pytest.param(61, 20, "lua54", marks=pytest.mark.slow),
+    ],
+)
+def test_no_promise_is_broken(first, count, lua):
     grants = 0
-    for seed in range(first, first + 20):
+    for seed in range(first, first + count):
         result = simulate(seed, lua)
         assert not result.violation, result.story()
         grants += result.counts.get("grants", 0)
-    assert grants > 2000
+    assert grants > 100 * count
 
 
 def test_a_seed_gives_one_history():
-    first, other, again = (simulate(seed).history for seed in (3, 4, 3))
+    first, other, again = (simulate(seed).history() for seed in (3, 4, 3))
     assert first == again != other
 
 
@@ -40,7 +48,8 @@ def test_it_fails_without_each_protection(protection):
 
 def test_a_failure_tells_its_seed_and_its_story():
     with without("fence-from-clock"):
-        failure = next(filter(lambda result: result.violation, map(simulate, range(1, 50))))
+        results = (simulate(seed, plot="long-restart") for seed in range(1, 500))
+        failure = next(result for result in results if result.violation)
     story = failure.story().splitlines()
     assert story[0].startswith(f"Seed {failure.seed}")
     assert story[-1].startswith("fences rise")

@@ -12,8 +12,11 @@ from django_redislock.conf import Config
 from django_redislock.core.keeper import Keeper
 
 from .callers import LOCKS, LONGEST_WORK, NAMES, Caller
-from .checker import Checker, Database, Violation
+from .checks.history import History, Trouble, Violation
+from .checks.progress import Progress
+from .checks.safety import Safety
 from .clockwork import Clockwork, Process
+from .conditions import CONDITIONS
 from .faults import FAULTS
 from .network import Host
 from .plots import PLOTS
@@ -27,13 +30,21 @@ REFUSALS = [()] * 17 + [(b"INFO",), (b"PUBSUB",), (b"SUBSCRIBE", b"PUBLISH", b"P
 class Result:
     seed: int
     counts: dict
-    history: list
+    lines: list
     violation: Violation | None
+
+    def history(self, name=None):
+        """What happened, to all locks or to that one."""
+        return [
+            f"{at:8.3f}  {text % values}"
+            for at, about, text, values in self.lines
+            if name is None or about in (None, name)
+        ]
 
     def story(self, lines=40):
         """The faults and the lock in question, up to the violation."""
         name = self.violation.name
-        told = [f"{at:8.3f}  {text}" for at, about, text in self.history if about in (None, name)]
+        told = self.history(name)
         return "\n".join([f"Seed {self.seed}, lock {name!r}", *told[-lines:], str(self.violation)])
 
 
@@ -49,7 +60,7 @@ class _Crashes(logging.Filter):
         return False
 
 
-def simulate(seed, lua=51, plot=None):
+def simulate(seed, lua="lua51", plot=None):
     world, crashes = World(seed, lua, plot), _Crashes()
     logger = logging.getLogger("django_redislock")
     logger.addFilter(crashes)
@@ -60,25 +71,28 @@ def simulate(seed, lua=51, plot=None):
         violation = None
     except Violation as error:
         violation = error.with_traceback(None)
+        world.log("a promise is broken")
     finally:
         for host in world.hosts:
             host.process.kill()
-        for process in world.processes:
-            process.bury()
+        for host in world.all_hosts:
+            host.pid = None  # as after a fork, so that no finalizer or exit hook ends its leases
+            host.process.close_threads()
         logger.removeFilter(crashes)
-    return Result(seed, dict(world.checker.counts), world.history, violation)
+    return Result(seed, dict(world.history.counts), world.history.lines, violation)
 
 
 class World:
     def __init__(self, seed, lua, plot):
         self.chance = chance = random.Random(seed)
-        self.lua, self.clockwork, self.history = lua, Clockwork(), []
-        self.checker, self.database = Checker(self), Database()
-        self.clockwork.after_each_step = self.checker.after_each_step
+        self.lua, self.clockwork = lua, Clockwork()
+        self.history = History(self.clockwork)
+        self.safety, self.progress = Safety(self), Progress(self)
         self.node_numbers, self._host_numbers = itertools.count(1), itertools.count(1)
         self.hosts, self.callers, self.tokens, self.snapshots = [], [], [], []
-        self.processes = []  # the dead too
-        self.stopping, self.revocation, self._calm_at = False, None, 0.0
+        self.all_hosts = []  # the dead too
+        self.stopping, self._calm_at = False, 0.0
+        self.conditions = []
 
         self.latency = chance.choice([0.0002, 0.002, 0.02])
         self.sentinel, self.replicated = chance.random() < 0.5, chance.random() < 0.5
@@ -91,11 +105,11 @@ class World:
         else:
             self._leave_it_to_chance()
         self.longest_turn = LONGEST_WORK + max(self.ttls)
-        self.config = Config("default", "", "", "lock:", self.patience, 10, 600, None)
+        self.config = Config("default", "", "", "lock:", self.default_ttl, 10, 600, None)
         self.primary = Node(self, age=1000, may_evict=self.may_evict)
         self._replicate()
         self._save()
-        self.log(None, f"refused: {self.refused}, sentinel: {self.sentinel}, ttls: {self.ttls}")
+        self.log(f"refused: {self.refused}, sentinel: {self.sentinel}, ttls: {self.ttls}")
 
     def _leave_it_to_chance(self):
         chance = self.chance
@@ -106,25 +120,33 @@ class World:
         self.pace, self.long_turns = chance.choice([(0.02, 0.002), (0.1, 0.1), (1, 0.7), (1, 0.7)])
         self.others_work, self.others_long_turns = self.pace, self.long_turns / 20
         self.locks = chance.sample(LOCKS, chance.choice([1, 2, 4, len(LOCKS)]))
-        self.patience = chance.choice([3, 10]) if self.mixed else 10  # with a silent process
+        self.default_ttl = chance.choice([3, 10]) if self.mixed else 10  # a roll call's longest
         deck = chance.sample(FAULTS, chance.choice([3, 4, 6, len(FAULTS)]))
         self.faults = chance.choices(deck, k=chance.randint(2, 14) if self.mixed else 1)
+        self.conditions = chance.sample(CONDITIONS, chance.choice([0, 1, 1]) * self.mixed)
 
     def _set_the_stage(self):
         """The victim works long on one lock, which the others take only for a moment."""
         self.refused, self.ttls, self.locks = (), [30], [self.chance.choice(LOCKS)]
         self.pace, self.long_turns, self.others_work, self.others_long_turns = 1, 0.7, 0.02, 0
         vars(self).update(self.plot.traits)
-        self.patience = 3 if self.mixed else 10
+        self.default_ttl = 3 if self.mixed else 10
         self.faults = self.chance.choices(FAULTS, k=self.chance.choice([0, 0, 2]) * self.mixed)
 
     def deal(self, fault, *args):
         if text := fault(self, *args):
-            self.checker.counts[f"fault: {fault.__name__}"] += 1
-            self.log(None, f"FAULT {fault.__name__}: {text}")
+            self.history.counts[f"fault: {fault.__name__}"] += 1
+            self.log(f"FAULT {fault.__name__}: {text}")
 
-    def log(self, name, text):
-        self.history.append((self.clockwork.now, name, text))
+    def trouble(self, kind, seconds=0.0, host=None):
+        """Tell the checks what a fault does to that host, or else to the primary."""
+        now = self.clockwork.now
+        self._calm_at = max(self._calm_at, now + seconds)
+        self.history.troubles.append(trouble := Trouble(kind, host, now, now + seconds))
+        return trouble
+
+    def log(self, text):
+        self.history.log(None, "%s", text)
 
     def run(self):
         chance, clockwork = self.chance, self.clockwork
@@ -132,14 +154,16 @@ class World:
             self.start_host()
         clockwork.run(chance.uniform(3, 4))
         if self.plot:
-            self.log(None, f"PLOT {self.plot.__name__}")
+            self.log(f"PLOT {self.plot.__name__}")
             self.plot(self)
+        for condition in self.conditions:
+            self.deal(condition)
         for fault in self.faults:
             self.deal(fault)
             clockwork.run(chance.choice([0.01, 0.3, 1.5, 5]) * chance.random() * self.mixed)
         while clockwork.now < self._calm_at:
             clockwork.run(self._calm_at - clockwork.now + 0.001)
-        self.log(None, "the faults have stopped")
+        self.log("the faults have stopped")
         clockwork.run(CLEAN_WITHIN)
         self._check_nothing_is_left_behind()
         self._check_progress()
@@ -152,7 +176,7 @@ class World:
         host.attach(Keeper(host, process.name, process.clock, process, self.chance))
         host.start()
         self.hosts.append(host)
-        self.processes.append(process)
+        self.all_hosts.append(host)
         self.callers += [Caller(self, host) for _ in range(self.chance.randint(1, 3))]
         return host
 
@@ -161,8 +185,11 @@ class World:
         host.close()
         self.hosts.remove(host)
         self.callers = [caller for caller in self.callers if caller.host is not host]
-        for turn in [turn for turn in self.checker.turns.values() if turn.host is host]:
-            self.checker.ends(turn, "killed")
+        for call in [call for call in self.history.calls if call.host is host]:
+            self.history.end(call)
+            for turn in call.turns:
+                self.safety.stops(turn)
+                self.safety.ends(turn, "killed")
 
     # Servers.
 
@@ -174,9 +201,9 @@ class World:
         return not self.primary.running
 
     def replace_primary(self, node, stranded=()):
-        self.log(None, f"{node.name} is the primary")
+        self.log(f"{node.name} is the primary")
         self.primary = node
-        self.checker.saw_change_of_server()
+        self.safety.saw_change_of_server()
         self.route([host for host in self.hosts if host not in stranded])
 
     def route(self, hosts):
@@ -189,7 +216,7 @@ class World:
 
     def attach(self, primary, replica):
         replica.become_replica()
-        replica.superseded = replica.lagging = False
+        replica.superseded = replica.lagging = replica.failing_over = False
         primary.replica, primary.replica_since = replica, self.clockwork.now
         primary.replicate()
 
@@ -218,7 +245,7 @@ class World:
             self.operate(scripts.INSPECT, name)
         alive = {host.process.name for host in self.hosts}
         for id_, state in self.primary.live_tickets().items():
-            if state != "resting" and id_.split("-")[0] in alive and id_ not in self.checker.turns:
+            if state != "resting" and id_.split("-")[0] in alive and id_ not in self.history.turns:
                 yield id_
 
     def _check_nothing_is_left_behind(self):
@@ -227,19 +254,19 @@ class World:
         self.clockwork.run(1)
         if b"INFO" not in self.refused and (left := sorted(before & set(self._unwanted()))):
             text = f"nobody wants {', '.join(left)}"
-            raise Violation("nothing is left behind", text, self.checker.names[left[0]])
+            raise Violation("nothing is left behind", text, self.history.names[left[0]])
 
     def _check_progress(self):
         self.stopping = True
         limit = (len(self.callers) + 3) * self.longest_turn
         if not self.clockwork.run(limit, until=lambda: not self.callers):
-            waiting = list(self.checker.turns.values())
+            waiting = list(self.history.turns.values())
             raise Violation("progress", f"{waiting[0]} is never served", waiting[0].name)
         probe, outcome = Caller(self, self.hosts[0]), []
         self.callers.append(probe)
 
         async def take_everything():
-            outcome.append(await probe.turn(NAMES, EXCLUSIVE, wait=self.longest_turn))
+            outcome.append(await probe.call(NAMES, EXCLUSIVE, wait=self.longest_turn))
 
         probe.process.start(take_everything())
         self.clockwork.run(2 * self.longest_turn, until=lambda: outcome)

@@ -8,10 +8,10 @@ from unittest import mock
 
 from django_redislock.backends.redis.servers.script import by_sha
 
-from . import core, scripts, servers
+from . import checks, core, scripts, servers
 
 # For each: the plot that soon shows its absence, where it is, its text, and what takes its place.
-PROTECTIONS = core.PROTECTIONS | scripts.PROTECTIONS | servers.PROTECTIONS
+PROTECTIONS = checks.PROTECTIONS | core.PROTECTIONS | scripts.PROTECTIONS | servers.PROTECTIONS
 
 
 @contextlib.contextmanager

@@ -1,0 +1,142 @@
+"""Trouble stays where it is: who may be held up, for how long, and who may lose a lock."""
+
+import math
+
+from .history import (
+    DELAYED,
+    DISCONNECTED,
+    FORGOT,
+    FROZEN,
+    GRACE,
+    OFFER_LEASE,
+    REPLACED,
+    SILENT_REPLICA,
+    UNRESPONSIVE,
+    Violation,
+)
+
+LOOK_EVERY = 0.25
+A_FEW = 8  # round trips
+WITHOUT_REPLICA_WITHIN = math.inf
+# Through any other trouble, a caller gets no error while its wait has time left.
+MAY_END_A_WAIT = (DISCONNECTED, REPLACED, FROZEN, DELAYED, SILENT_REPLICA, UNRESPONSIVE, FORGOT)
+
+
+class Progress:
+    def __init__(self, world):
+        self._world, self._history, self._clockwork = world, world.history, world.clockwork
+        self._held_up = {}  # calls that wait for free locks with no good reason, and since when
+        self._roll_call_began, self._on_new_server = -math.inf, False
+        self._clockwork.later(LOOK_EVERY, self._look)
+
+    def saw_first_script(self, node, on_new_server):
+        """The first since that server forgot, which begins a roll call."""
+        if node is self._world.primary:
+            self._roll_call_began = self._clockwork.now
+            self._on_new_server = on_new_server or node.promoted
+
+    # A healthy caller gets a free lock.
+
+    def _look(self):
+        now, held_up = self._clockwork.now, {}
+        for call in self._history.calls:
+            if call.waiting and now > call.asked_at + LOOK_EVERY and self._is_held_up(call):
+                held_up[call] = since = self._held_up.get(call, now)
+                if now > since + 1 + A_FEW * call.host.round_trip:
+                    text = f"{call} is healthy, and has waited {now - since:.2f} s for a free lock"
+                    raise Violation("trouble stays where it is", text, call.name)
+        self._held_up = held_up
+        self._clockwork.later(LOOK_EVERY, self._look)
+
+    def _is_held_up(self, call):
+        return self._is_free(call) and not self._may_be_held_up(call)
+
+    def _is_free(self, call):
+        """Whether nobody else has one of its names, or is in trouble in the queue for one."""
+        history, node = self._history, self._world.primary
+        ours = {turn.name: turn.id for turn in call.turns}
+        if any(node.value_of(name) not in (None, id_) for name, id_ in ours.items()):
+            return False
+        troubled = {one.host for one in history.troubles_since(self._clockwork.now)}
+        for id_, state in node.live_tickets().items():
+            if ours.get(history.names[id_], id_) != id_:
+                turn = history.turns.get(id_)
+                if state != "waiting" or not turn or turn.host in troubled:
+                    return False
+        return True
+
+    def _may_be_held_up(self, call):
+        now = self._clockwork.now
+        for trouble in self._history.troubles_of(call.host, now):
+            if trouble.kind == SILENT_REPLICA:
+                if now < trouble.start + WITHOUT_REPLICA_WITHIN:
+                    return True
+            elif trouble.kind != FORGOT:
+                return True
+        # A server that refuses our commands has pauses of its own.
+        return bool(self._world.refused) or now < self._latest_end_of_roll_call()
+
+    def _latest_end_of_roll_call(self):
+        world, began = self._world, self._roll_call_began
+        # Who has lost a subscription distrusts the server's count of them for the grace.
+        troubles = self._history.troubles_since(began - GRACE)
+        recounts = any(one.kind not in (FORGOT, FROZEN, SILENT_REPLICA) for one in troubles)
+        end = began + GRACE * (recounts or self._on_new_server)
+        longest = began + max(world.config.ttl, GRACE)
+        for trouble in troubles:
+            if trouble.kind != FORGOT and not trouble.idle and trouble.start < end + 1:
+                end = max(end, min(trouble.end + 3.5, longest))
+        return end + 0.5 + A_FEW * max(host.round_trip for host in world.hosts)
+
+    def saw_error(self, call, unavailable):
+        """It was told that the lock is busy, or that Redis is unavailable."""
+        troubles = self._history.troubles_of(call.host, self._clockwork.now)
+        if call.host.process.clock() < call.give_up_at:
+            if not (unavailable and any(one.kind in MAY_END_A_WAIT for one in troubles)):
+                text = f"{call} gets an error while its wait has time left"
+                raise Violation("trouble stays where it is", text, call.name)
+        elif unavailable and not self._may_be_held_up(call):
+            text = f"{call} is healthy, and finds Redis unavailable"
+            raise Violation("trouble stays where it is", text, call.name)
+
+    # A healthy holder keeps its lock.
+
+    def saw_loss(self, call):
+        if any(turn.excuse for turn in call.turns) or call.terms.max_hold:
+            return
+        world, ttl = self._world, call.terms.ttl
+        troubles = self._history.troubles_of(call.host, call.granted_at - call.host.round_trip)
+        if self._in_first_moment(call, troubles):
+            return
+        harmless = (FORGOT,) if ttl < 10 else (FORGOT, SILENT_REPLICA)
+        if all(one.kind in harmless for one in troubles):
+            spared = not (troubles and world.refused) and ttl > A_FEW * call.host.round_trip
+        else:
+            single = len(troubles) == 1 or not world.mixed
+            short = all(one.end - one.start < ttl / 2 for one in troubles)
+            spared = single and short and ttl >= 30 and not world.refused
+        if spared:
+            kinds = ", ".join(one.kind for one in troubles) or "none"
+            text = f"{call} lost its lock, and its troubles were: {kinds}"
+            raise Violation("a healthy holder keeps its lock", text, call.name)
+
+    def _in_first_moment(self, call, troubles):
+        """A waiter's turn begins with a short lease, until Redis has heard from it."""
+        claimed_at = call.granted_at + 0.1 + 3 * call.host.round_trip
+        return call.offered and any(
+            one.start < claimed_at and one.kind != FORGOT and call.turns[0].id not in one.kept
+            for one in troubles
+        )
+
+    # A silent waiter holds up its queue only briefly.
+
+    def saw_offer(self, node, id_):
+        if turn := self._history.turns.get(id_):
+            turn.call.offered = True
+            self._clockwork.later(
+                OFFER_LEASE + 0.1, self._check_offer, node, turn, node.clockwork.now
+            )
+
+    def _check_offer(self, node, turn, made_at):
+        if turn.host.heard_at < made_at and turn.id in node.live_tickets():
+            raise Violation("progress", f"{turn} is silent, and keeps its offer", turn.name)

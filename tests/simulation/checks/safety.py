@@ -1,0 +1,182 @@
+"""One holder, no silent overlap and rising fences, but for what no Redis lock can prevent."""
+
+import math
+from collections import defaultdict
+
+from .history import FORGOT, FROZEN, GRACE, REPLACED, SILENT_REPLICA, SURE_FOR, Violation
+
+# A holder that misses the message finds its subscription dead in 5 s, or is in doubt by then.
+NEWS_WITHIN = 5.25 + SURE_FOR
+_DRIFT = 0.02
+
+TWO_PRIMARIES = "two primaries"
+HIDDEN_FAILOVER = "a hidden failover"
+
+
+def conflict(turns):
+    """Whether they can't all hold the lock together. Each semaphore's own limit counts."""
+    modes = {turn.mode for turn in turns}
+    if len(turns) < 2 or modes == {"shared"}:
+        return False
+    return not all(mode.isdigit() and len(turns) <= int(mode) for mode in modes)
+
+
+class Safety:
+    def __init__(self, world):
+        self._world, self._history, self._clockwork = world, world.history, world.clockwork
+        self._working = defaultdict(list)
+        self._contested = {}
+        self._overlaps = []
+        self._fences = defaultdict(lambda: [(0, None), (0, None)])  # highest, highest exclusive
+        self._removed = {}  # what an operator did to a ticket that is yet to be revoked
+        self._roll_calls = {}  # of each server: its message, its start, and who has listened since
+        self.releasing = {}  # turns with an excuse: whether a request failed, and one was answered
+
+    # The cases that no lock can prevent. Each excuses a sure holder for a limited time.
+
+    def _excuse(self, turn, why, until):
+        if turn.excuse != TWO_PRIMARIES:
+            turn.excuse = why
+        turn.excused_until = max(turn.excused_until, until + _DRIFT)
+
+    def saw_removal(self, turn, how):
+        """An operator has released its lock, or deleted the key."""
+        self._removed[turn.id] = how
+        if b"PUBLISH" in self._world.refused:  # no message will say when Redis notices
+            self._excuse(turn, how, self._clockwork.now + NEWS_WITHIN)
+
+    def saw_revocation(self, id_):
+        if (how := self._removed.pop(id_, None)) and (turn := self._history.turns.get(id_)):
+            self._excuse(turn, how, self._clockwork.now + NEWS_WITHIN)
+
+    def saw_delivery(self, text):
+        """A process has read this message."""
+        turn = text.startswith(b"lost ") and self._history.turns.get(text.split()[1].decode())
+        if turn and turn.excuse != TWO_PRIMARIES:
+            turn.excused_until = -math.inf
+
+    def saw_second_primary(self, node, host):
+        """A server that was replaced has run a script of that host's."""
+        counts_replica = node.replica and b"INFO" not in self._world.refused
+        if not counts_replica or host.looks_up(node):
+            for turn in self._history.turns.values():
+                if turn.host is host:
+                    self._excuse(turn, TWO_PRIMARIES, self._clockwork.now + SURE_FOR)
+                    turn.trace_lost = True
+
+    def saw_roll_call(self, node, text):
+        if text != self._roll_calls.get(node, [None])[0]:
+            self._history.log(None, "%s begins a roll call", node.name)
+            self._roll_calls[node] = text, self._clockwork.now, node.listeners()
+
+    def saw_unsubscription(self, node, host):
+        if node in self._roll_calls:
+            self._roll_calls[node][2].discard(host)
+
+    def saw_end_of_roll_call(self, node):
+        if node not in self._roll_calls:
+            return
+        _, began, listeners = self._roll_calls.pop(node)
+        self._history.log(None, "%s ends the roll call", node.name)
+        if node.primary_since + GRACE - 0.1 < self._clockwork.now < began + GRACE:
+            for turn in self._history.turns.values():
+                if turn.host not in listeners and self._may_lack_subscription(turn.host, began):
+                    self._excuse(turn, "a flush without a subscription", began + SURE_FOR)
+                    turn.trace_lost |= b"INFO" in self._world.refused
+
+    def _may_lack_subscription(self, host, at):
+        """Only a fault may leave a holder without one, and only until it can have another."""
+        return at < host.met_server_at + 1.5 or any(
+            trouble.kind not in (FROZEN, FORGOT, SILENT_REPLICA, REPLACED)
+            for trouble in self._history.troubles_of(host, at)
+        )
+
+    def saw_hidden_failover(self):
+        """A ticket may go later, with a lease that was shortened. So the time starts then."""
+        for turn in self._history.turns.values():
+            self._excuse(turn, HIDDEN_FAILOVER, math.inf)
+
+    def saw_change_of_server(self):
+        for turn in self._history.turns.values():
+            turn.trace_lost |= bool(turn.excuse)
+
+    def saw_exchange(self, host, answered):
+        """`answered` has the tickets that Redis gave a verdict on, or is None after a failure."""
+        for turn, seen in self.releasing.items():
+            if turn.host is host and answered is None:
+                seen.add("failure")
+            elif turn.id in (answered or ()):
+                seen.add("answer")
+
+    # Callers.
+
+    def starts(self, turn, fence):
+        """It is sure, and begins its work."""
+        self._check_fence(turn, fence)
+        working = self._working[turn.name]
+        working.append(turn)
+        if len(working) > 1 and conflict(working):
+            self._contested[turn.name] = working
+            self._clockwork.after_each_step = self._check_one_holder
+            self._overlaps.append(list(working))
+            for one in working:
+                one.excused_until = min(one.excused_until, self._latest_end_of_excuse(one))
+
+    def _latest_end_of_excuse(self, turn):
+        hidden = turn.excuse == HIDDEN_FAILOVER
+        return self._clockwork.now + SURE_FOR + _DRIFT if hidden else math.inf
+
+    def _check_fence(self, turn, fence):
+        highest = self._fences[turn.name]
+        last, other = highest[turn.mode != "exclusive"]
+        excused = self._clockwork.now < turn.excused_until
+        if fence <= last and not excused and other.excuse != TWO_PRIMARIES:
+            raise Violation("fences rise", f"{turn} has {fence}, and {other} had {last}", turn.name)
+        if fence > highest[0][0]:
+            highest[0] = fence, turn
+        if turn.mode == "exclusive":
+            highest[1] = highest[0]
+
+    def stops(self, turn):
+        """Its work is over, and its release begins."""
+        if turn in (working := self._working[turn.name]):
+            working.remove(turn)
+            if turn.excuse:
+                self.releasing[turn] = set()
+            if turn.name in self._contested and not conflict(working):
+                del self._contested[turn.name]
+                self._clockwork.after_each_step = self._contested and self._check_one_holder
+
+    def ends(self, turn, outcome):
+        turn.outcome = outcome
+        turn.trace_lost |= self.releasing.pop(turn, None) == {"failure"}
+        for overlap in [one for one in self._overlaps if all(t.outcome for t in one)]:
+            self._overlaps.remove(overlap)
+            self._check_someone_was_told(overlap)
+
+    def _check_one_holder(self):
+        for name, working in self._contested.items():
+            sure = [turn for turn in working if turn.call.lease.sure]
+            if conflict([turn for turn in sure if turn.excused_until < self._clockwork.now]):
+                raise Violation("one holder", f"{', '.join(map(str, sure))} are all sure", name)
+
+    def _check_someone_was_told(self, overlap):
+        untold = [turn for turn in overlap if turn.outcome == "released"]
+        if conflict([turn for turn in untold if not turn.trace_lost]):
+            text = f"{', '.join(map(str, untold))} overlapped, and none was told"
+            raise Violation("no silent overlap", text, overlap[0].name)
+        excuse = next((turn.excuse for turn in overlap if turn.excuse), None)
+        how = f"after {excuse}" if excuse else "while not sure"
+        self._history.counts[f"overtaken {how}, {'untold' if conflict(untold) else 'told'}"] += 1
+
+    def check_replica_has(self, call):
+        """A failover must not be able to undo a grant that its holder relies on."""
+        world, node = self._world, self._world.primary
+        settled = node.replica and call.asked_at > node.replica_since + 2 and not world.refused
+        if settled and not node.replica.has_ticket(call.turns[0].id):
+            troubles = self._history.troubles_of(call.host, call.asked_at)
+            upset = any(one.kind in (FORGOT, SILENT_REPLICA, REPLACED) for one in troubles)
+            if node.has_ticket(call.turns[0].id) and not upset:
+                raise Violation(
+                    "one holder", f"{call} is sure before the replica has it", call.name
+                )
