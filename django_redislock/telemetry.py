@@ -10,6 +10,7 @@ from opentelemetry import metrics, trace
 from opentelemetry.context import Context
 
 from . import signals
+from .exceptions import LockError, LockLost
 from .utils.text import printable
 
 __all__ = ["instrument", "uninstrument"]
@@ -49,7 +50,7 @@ def uninstrument() -> None:
 
 
 class _Recorder:
-    """A signal tells of something that has ended, so its span is made afterwards and backdated."""
+    """A signal comes when a wait or a hold has ended, so its span is made then, and backdated."""
 
     def __init__(self, tracer: trace.Tracer, meter: metrics.Meter) -> None:
         self._tracer = tracer
@@ -84,15 +85,17 @@ class _Recorder:
         self._record("wait", "busy", event["waited"], event)
 
     def unavailable(self, **event: Any) -> None:
-        self._record("wait", "unavailable", event["waited"], event, error=str(event["error"]))
+        self._record("wait", "unavailable", event["waited"], event, error=event["error"])
 
     def released(self, **event: Any) -> None:
         self._end_hold("released", event)
 
     def lost(self, **event: Any) -> None:
-        self._end_hold("lost", event, error="The lock was lost.")
+        self._end_hold("lost", event, error=LockLost("The lock was lost."))
 
-    def _end_hold(self, outcome: str, event: dict[str, Any], error: str | None = None) -> None:
+    def _end_hold(
+        self, outcome: str, event: dict[str, Any], error: LockError | None = None
+    ) -> None:
         caller = self._callers.pop(_hold(event), None)
         self._record("hold", outcome, event["held"], event, caller, error)
 
@@ -103,7 +106,7 @@ class _Recorder:
         seconds: float,
         event: dict[str, Any],
         caller: Context | None = None,
-        error: str | None = None,
+        error: LockError | None = None,
     ) -> None:
         now, key = time.time_ns(), printable(event["key"])
         labels = {"redislock.key": key, "redislock.alias": event["using"]}
@@ -119,7 +122,8 @@ class _Recorder:
             start_time=now - round(seconds * 1e9),
         )
         if error:
-            span.set_status(trace.StatusCode.ERROR, printable(error))
+            span.set_attribute("error.type", type(error).__name__)
+            span.set_status(trace.StatusCode.ERROR, printable(str(error)))
         span.end(now)
 
 

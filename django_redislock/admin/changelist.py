@@ -1,4 +1,4 @@
-"""The admin's own list page, filled from Redis.
+"""The admin's own list page, filled from the locks' backend.
 
 `get_changelist` is a documented hook, but the attributes of `ChangeList` are not
 documented. This is the only module that depends on them.
@@ -15,7 +15,6 @@ from django.contrib.admin.views.main import ChangeList
 from django.core.paginator import Paginator
 from django.http import HttpRequest
 from django.urls import reverse
-from django.utils.text import smart_split, unescape_string_literal
 from django.utils.translation import gettext_lazy as _
 
 from .. import conf
@@ -23,10 +22,10 @@ from ..backends.info import LockInfo
 from ..exceptions import LockError
 from ..models import Lock
 from ..operations.display import by_urgency
-from ..operations.inspection import stuck_first, survey
-from ..operations.spelling import spell
+from ..operations.inspection import find_locks, stuck_first
 from ..utils.text import printable
 from . import references
+from .search import Search
 
 _WHOLE_CACHE = "whole"
 
@@ -81,7 +80,7 @@ class LockList(ChangeList):
             {_WHOLE_CACHE: None if self.whole_cache else "yes"}
         )
         self._stuck = request.GET.get(StuckFilter.parameter_name)
-        self._terms = _search_terms(self.query)
+        self._search = Search(self.query)
         everything = self._read(request.GET.get(AliasFilter.parameter_name))
         self.locks = self._in_order(list(filter(self._is_wanted, everything)))
 
@@ -99,7 +98,7 @@ class LockList(ChangeList):
     def url_for_result(self, result: Any) -> str:
         site = self.model_admin.admin_site.name
         path = reverse("admin:django_redislock_lock_detail", current_app=site)
-        return f"{path}?{references.to_query(result.info)}"
+        return f"{path}?{references.to_query(result.info.using, result.info.name)}"
 
     def selection(self, lock: LockInfo) -> LockInfo:
         """What selecting a lock stands for: among stuck locks, only its stuck holders."""
@@ -114,7 +113,7 @@ class LockList(ChangeList):
         locks = []
         for alias in [using] if using else conf.configured():
             try:
-                found = survey(using=alias, quick=not self.whole_cache)
+                found = find_locks(using=alias, quick=not self.whole_cache)
             except LockError as error:
                 message = _("The locks of “%(alias)s” can't be shown. %(error)s")
                 self.problems.append(message % {"alias": printable(alias), "error": error})
@@ -126,7 +125,7 @@ class LockList(ChangeList):
     def _is_wanted(self, lock: LockInfo) -> bool:
         if self._stuck == ("no" if lock.stuck else "yes"):
             return False
-        return all(_mentions(lock, term) for term in self._terms)
+        return self._search.finds_lock(lock)
 
     def _in_order(self, locks: list[LockInfo]) -> list[LockInfo]:
         locks.sort(key=stuck_first)
@@ -140,18 +139,3 @@ class LockList(ChangeList):
         row = Lock(pk=references.to_field([self.selection(lock)]))
         row.info = lock
         return row
-
-
-def _search_terms(query: str) -> list[str]:
-    """Words and quoted phrases, as `ModelAdmin.get_search_results` reads them."""
-    return [
-        unescape_string_literal(bit) if bit[0] in "\"'" and bit[0] == bit[-1] else bit
-        for bit in smart_split(query)
-    ]
-
-
-def _mentions(lock: LockInfo, term: str) -> bool:
-    name = lock.name
-    if any(term.casefold() in form.casefold() for form in (name, spell(name))):
-        return True
-    return any(holder.matches(term) for holder in lock.holders)

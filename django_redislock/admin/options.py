@@ -1,3 +1,5 @@
+"""The list of locks, and the routes to the other pages."""
+
 from __future__ import annotations
 
 from typing import Any, cast
@@ -15,9 +17,10 @@ from django.utils.translation import gettext_lazy as _
 from .. import conf
 from ..models import Lock
 from ..operations import display
-from ..operations.spelling import shorten, spell
-from . import views
+from ..operations.names import shorten, spell
 from .changelist import SORT_KEYS, AliasFilter, LockList, StuckFilter
+from .details import DetailView, StackView
+from .history import BeatView, ContentionView, HistoryView
 from .release import ReleaseView
 from .selection import Selection
 
@@ -30,7 +33,9 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     # The field "id", here and as a column's ordering, only makes the admin show its controls.
     # LockList does the searching and sorting.
     search_fields = ("id",)
-    search_help_text = _("Part of a name, host or label, or a whole process id or holder id.")
+    search_help_text = _(
+        "Part of a name, host or label, a glob such as order:*, or a whole process id or holder id."
+    )
     sortable_by = tuple(SORT_KEYS)
     show_facets = admin.ShowFacets.NEVER
     actions = ("release_selected",)
@@ -42,9 +47,12 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def get_urls(self) -> list[URLPattern]:
         pages = {
             "changelist": ("", self.changelist_view),
-            "detail": ("detail/", views.DetailView.as_view(model_admin=self)),
+            "detail": ("detail/", DetailView.as_view(model_admin=self)),
+            "stack": ("stack/", StackView.as_view(model_admin=self)),
             "release": ("release/", ReleaseView.as_view(model_admin=self)),
-            "beat": ("beat/", views.BeatView.as_view(model_admin=self)),
+            "history": ("history/", HistoryView.as_view(model_admin=self)),
+            "contention": ("contention/", ContentionView.as_view(model_admin=self)),
+            "beat": ("beat/", BeatView.as_view(model_admin=self)),
         }
         return [
             path(route, self._guarded(view), name=f"django_redislock_lock_{name}")

@@ -43,9 +43,9 @@ def fingerprint(lock: LockInfo, holder: HolderInfo) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def to_query(lock: LockInfo) -> str:
+def to_query(using: str, name: str) -> str:
     # Quoted twice, because Django replaces bytes that are not UTF-8.
-    return urlencode({"using": lock.using, "name": quote(to_bytes(lock.name), safe=":")}, safe=":")
+    return urlencode({"using": using, "name": quote(to_bytes(name), safe=":")}, safe=":")
 
 
 def from_query(query: QueryDict) -> tuple[str, str]:

@@ -11,17 +11,16 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from .. import conf
 from ..backends.info import HolderInfo
 from ..exceptions import LockError
 from ..models import Lock
 from ..operations import display
 from ..operations.inspection import release_holders
-from ..operations.spelling import shorten, spell
+from ..operations.names import shorten, spell
 from . import references
+from .page import Page
 from .references import Shown
 from .selection import Selection, first_few, quoted
-from .views import Page
 
 
 class ReleaseView(Page):
@@ -35,6 +34,8 @@ class ReleaseView(Page):
 
     def post(self, request: HttpRequest) -> HttpResponse:
         fields = request.POST.getlist("locks")
+        if "cancelled" in request.POST:
+            return HttpResponseRedirect(self.url("changelist"))
         if "confirmed" in request.POST:
             return self._release(references.from_fields(fields))
         return self.ask(lambda: Selection.of_rows(fields, one_by_one=fields))
@@ -67,7 +68,7 @@ class ReleaseView(Page):
             title % {"count": len(locks)},
             rows=rows,
             shared_locks=len(rows) > len(locks),
-            several_aliases=len(conf.configured()) > 1,
+            effects=display.effects_of_release(locks),
             any_ours=not all(lock.foreign for lock in locks),
             foreign_warning=any(lock.foreign for lock in locks) and display.foreign_key_warning(),
             notes=selection.notes,
@@ -88,8 +89,7 @@ class ReleaseView(Page):
             for holder in freed:
                 self._log(using, name, holder)
             if not freed:
-                text = _("The holder that you saw had already left %s, or been released from it.")
-                too_late.append(text % lock)
+                too_late.append(_what_changed(lock, staying))
             elif staying:
                 text = _("%(lock)s was taken from %(freed)s, and is still held by %(staying)s.")
                 who = {"freed": display.who_all(freed), "staying": display.who_all(staying)}
@@ -100,7 +100,8 @@ class ReleaseView(Page):
             text = ngettext("%d lock was released.", "%d locks were released.", released)
             self._say(messages.SUCCESS, [text % released])
         self._say(messages.SUCCESS, first_few(still_held))
-        return self._back(messages.WARNING, first_few(too_late))
+        nothing = [_("Nothing was released.")] if len(too_late) == len(shown) else []
+        return self._back(messages.WARNING, [*nothing, *first_few(too_late)])
 
     def _log(self, using: str, name: str, holder: HolderInfo) -> None:
         # As a deletion, the one kind of entry that the admin doesn't link to an object.
@@ -120,3 +121,9 @@ class ReleaseView(Page):
     def _back(self, level: int, sentences: Iterable[str]) -> HttpResponse:
         self._say(level, sentences)
         return HttpResponseRedirect(self.url("changelist"))
+
+
+def _what_changed(lock: str, holders: list[HolderInfo]) -> str:
+    left = _("The holder that you saw had already left %s, or been released from it.") % lock
+    now = _("It is now held by %s.") % display.who_all(holders) if holders else _("It is free now.")
+    return f"{left} {now}"

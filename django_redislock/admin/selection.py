@@ -13,7 +13,7 @@ from ..backends.info import LockInfo
 from ..exceptions import LockUnavailable
 from ..operations import display
 from ..operations.inspection import get_locks
-from ..operations.spelling import shorten
+from ..operations.names import shorten
 from . import references
 from .changelist import LockList
 from .references import Shown

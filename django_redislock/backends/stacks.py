@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import sys
 import sysconfig
@@ -12,6 +13,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from types import FrameType
 from typing import Any, Literal
+
+from ..utils.text import printable
 
 _INNERMOST, _OUTERMOST = 150, 50  # the frames that are kept of a deeper stack
 _NOT_THE_PROJECT = (
@@ -60,20 +63,34 @@ class Stack:
         )
 
 
-def stack_of(runner: Any) -> Stack:
-    """Of a thread, task or greenlet of this process, which goes on undisturbed."""
-    if isinstance(runner, threading.Thread):
-        ident = runner.ident if runner.is_alive() else None  # a later thread may have its number
-        kind, frames = "thread", _callers(sys._current_frames().get(ident or 0))
-    elif isinstance(runner, asyncio.Future):
-        kind, ident, frames = "task", id(runner), _task_frames(runner)
-    else:
-        kind, ident, frames = "greenlet", id(runner), _callers(getattr(runner, "gr_frame", None))
+def stack_of(runner: object) -> Stack:
+    """Of a thread or task of this process, which goes on undisturbed."""
+    kind, frames = "thread", []
+    if isinstance(runner, asyncio.Future):
+        kind, frames = "task", _task_frames(runner)
+    elif isinstance(runner, threading.Thread) and _is_alive(runner):
+        frames = _callers(sys._current_frames().get(runner.ident or 0))
+        if not frames:
+            kind, frames = "greenlet", _callers(_greenlet_frame(runner))
     if not frames:
         return Stack("ended")
     left_out = max(len(frames) - _INNERMOST - _OUTERMOST, 0)
     del frames[_OUTERMOST : _OUTERMOST + left_out]
-    return Stack("running", kind, ident, tuple(map(_describe, frames)), left_out)
+    return Stack("running", kind, id(runner), tuple(map(_describe, frames)), left_out)
+
+
+def _is_alive(thread: threading.Thread) -> bool:
+    """Unlike `is_alive()`, this also serves threads that were not started through `threading`."""
+    return thread in threading.enumerate()
+
+
+def _greenlet_frame(thread: threading.Thread) -> FrameType | None:
+    """Under gevent a thread's ident is its greenlet's id, and nothing public leads from it."""
+    if not (module := sys.modules.get("greenlet")):
+        return None
+    # Unlike isinstance(), this evaluates no lazy object.
+    found = (one for one in gc.get_objects() if id(one) == thread.ident)
+    return next((one.gr_frame for one in found if issubclass(type(one), module.greenlet)), None)
 
 
 def _callers(frame: FrameType | None) -> list[FrameType]:
@@ -100,4 +117,4 @@ def _describe(frame: FrameType) -> Frame:
     file = frame.f_code.co_filename
     installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
     in_project = not (installed or file.startswith(_NOT_THE_PROJECT))
-    return Frame(file, frame.f_lineno, frame.f_code.co_name, in_project)
+    return Frame(printable(file), frame.f_lineno, printable(frame.f_code.co_name), in_project)

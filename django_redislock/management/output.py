@@ -8,7 +8,7 @@ from django.core.management.base import BaseCommand
 
 from ..backends.info import LockInfo
 from ..operations import display
-from ..operations.spelling import spell
+from ..operations.names import spell
 from ..utils.text import printable
 
 _WIDEST_COLUMN = 120  # a longer cell pushes its own row out, and not the whole table
@@ -18,6 +18,13 @@ def table(rows: Iterable[Sequence[object]]) -> list[str]:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def write_table(
+    command: BaseCommand, head: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
+    first, *lines = table([head, *rows])
+    command.stdout.write("\n".join([command.style.SQL_TABLE(first), *lines]))
 
 
 def write_locks(

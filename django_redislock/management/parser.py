@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from argparse import ArgumentTypeError
 from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any, NoReturn
@@ -11,6 +13,15 @@ from django.core.management.base import CommandError, CommandParser, DjangoHelpF
 from ..utils.text import printable
 
 _USAGE_ERROR = 2
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_AMOUNT = r"(\d+(?:\.\d+)?) *([smhdw]|$) *"
+
+
+def age(text: str) -> float:
+    """Seconds, from an argument such as `90`, `12h` or `1h30m`."""
+    if not re.fullmatch(f"(?:{_AMOUNT})+", text := text.strip().lower()):
+        raise ArgumentTypeError(f"{text!r} is not an age such as 90s, 30m, 12h or 7d")
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_AMOUNT, text))
 
 
 class _BriefParser(CommandParser):

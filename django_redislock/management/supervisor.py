@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..api.lease import Lease, state_of
-from . import guard
+from .watchdog import __file__ as _WATCHDOG_FILE
 
 _POLL = 0.025
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
@@ -32,17 +32,17 @@ def supervise(words: Sequence[str], lease: Lease, kill_after: float) -> int:
     with (
         _handling(passed_on, lambda number, frame: received.append(number)),
         _handling([signal.SIGTSTP], lambda number, frame: None),  # Ctrl-Z would stop renewal
-        contextlib.closing(_Guard(kill_after)) as watchman,
-        contextlib.closing(_Program(words, environment, watchman, state.deadline)) as program,
+        contextlib.closing(_Watchdog(kill_after)) as watchdog,
+        contextlib.closing(_Program(words, environment, watchdog, state.deadline)) as program,
     ):
-        while watchman.allow(program.group, state.deadline):
+        while watchdog.extend(program.group, state.deadline):
             if program.wait(_POLL):
                 if not lease.lost:
-                    watchman.dismiss()
+                    watchdog.dismiss()
                 return program.status
             while received:
                 program.send(received.pop(0))
-        # The guard has stopped the program, or has itself been killed.
+        # The watchdog has stopped the program, or has itself been killed.
         program.send(signal.SIGKILL)
         return program.status
 
@@ -57,14 +57,14 @@ def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> It
         yield
 
 
-class _Guard:
-    """Our end of guard.py. Unless it is dismissed, closing it kills the program."""
+class _Watchdog:
+    """Our end of watchdog.py. Unless it is dismissed, closing it kills the program."""
 
     def __init__(self, kill_after: float) -> None:
         theirs, self._pipe = os.pipe()
         self._pid = os.posix_spawn(
             sys.executable,
-            [sys.executable, "-I", "-S", guard.__file__, str(kill_after)],
+            [sys.executable, "-I", "-S", _WATCHDOG_FILE, str(kill_after)],
             os.environ,
             file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0)],
             # Out of reach of whatever is aimed at us or at our group.
@@ -73,8 +73,8 @@ class _Guard:
         )
         os.close(theirs)
 
-    def allow(self, group: int, deadline: float) -> bool:
-        """Returns False if the guard has ended."""
+    def extend(self, group: int, deadline: float) -> bool:
+        """Let the group run until the deadline. Returns False if the watchdog has ended."""
         try:
             os.write(self._pipe, f"{group} {deadline}\n".encode())
         except BrokenPipeError:
@@ -91,22 +91,26 @@ class _Guard:
 
 class _Program:
     def __init__(
-        self, words: Sequence[str], environment: dict[str, str], watchman: _Guard, deadline: float
+        self,
+        words: Sequence[str],
+        environment: dict[str, str],
+        watchdog: _Watchdog,
+        deadline: float,
     ) -> None:
-        def enlist() -> None:
-            # In the new process, so that the program never runs unknown to the guard.
+        def start_group() -> None:
+            # In the new process, so that the program never runs unknown to the watchdog.
             os.setpgid(0, 0)
-            watchman.allow(os.getpid(), deadline)
+            watchdog.extend(os.getpid(), deadline)
 
         # What the program starts inherits this pipe, so its end of file says that all have ended.
-        self._lifeline, theirs = os.pipe()
+        self._inherited_pipe, theirs = os.pipe()
         os.set_inheritable(theirs, True)
         try:
             self._process = subprocess.Popen(
-                words, env=environment, close_fds=False, preexec_fn=enlist
+                words, env=environment, close_fds=False, preexec_fn=start_group
             )
         except BaseException:
-            os.close(self._lifeline)
+            os.close(self._inherited_pipe)
             raise
         finally:
             os.close(theirs)
@@ -131,13 +135,13 @@ class _Program:
             elif pid:
                 self._process.returncode = os.waitstatus_to_exitcode(status)
         ended = self._process.returncode is not None
-        if ended and (self._lifeline_is_cut() or self._group_is_empty()):
+        if ended and (self._pipe_is_closed() or self._group_is_empty()):
             return True
         time.sleep(seconds)
         return False
 
     def close(self) -> None:
-        os.close(self._lifeline)
+        os.close(self._inherited_pipe)
         _pass_terminal(self.group, os.getpgrp())
 
     def _resume(self, stopped_by: int) -> None:
@@ -147,8 +151,8 @@ class _Program:
         if stopped_by != signal.SIGSTOP:
             self.send(signal.SIGCONT)
 
-    def _lifeline_is_cut(self) -> bool:
-        return bool(select.select([self._lifeline], [], [], 0)[0])
+    def _pipe_is_closed(self) -> bool:
+        return bool(select.select([self._inherited_pipe], [], [], 0)[0])
 
     def _group_is_empty(self) -> bool:
         try:
@@ -158,12 +162,12 @@ class _Program:
         return False
 
 
-def _pass_terminal(owner: int, heir: int) -> None:
-    """Make `heir` the foreground process group, if there is a terminal and `owner` has it."""
+def _pass_terminal(owner: int, successor: int) -> None:
+    """Make `successor` the foreground process group, if there is a terminal and `owner` has it."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
     try:
         with contextlib.suppress(OSError), open(os.ctermid(), "rb") as terminal:
             if os.tcgetpgrp(terminal.fileno()) == owner:
-                os.tcsetpgrp(terminal.fileno(), heir)
+                os.tcsetpgrp(terminal.fileno(), successor)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -11,8 +12,11 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ..api.labels import is_mark
+from ..backends.history.events import Event, Kind
+from ..backends.history.store import Tally
 from ..backends.info import HolderInfo, LockInfo, WaiterInfo
 from ..utils.text import printable
+from .names import shorten, spell
 
 UNKNOWN = "-"
 
@@ -36,6 +40,10 @@ def moment(when: datetime | None) -> str:
     return f"{localtime(when):%Y-%m-%d %H:%M:%S %Z}" if when else _("not yet")
 
 
+def ago(when: datetime | None) -> str:
+    return _("%s ago") % duration(time.time() - when.timestamp()) if when else UNKNOWN
+
+
 def mode(lock: LockInfo) -> str:
     return mode_name(lock.mode) + (f" ({lock.limit})" if lock.limit else "")
 
@@ -49,9 +57,11 @@ def mode_name(name: str) -> str:
     }[name]
 
 
-def who(one: HolderInfo | WaiterInfo) -> str:
+def who(one: HolderInfo | WaiterInfo | Event) -> str:
     if one.host is None:
         return _("another program")
+    if one.label is None:
+        return printable(_("%(host)s (pid %(pid)s)") % vars(one))
     return printable(_("%(label)s on %(host)s (pid %(pid)s)") % vars(one))
 
 
@@ -96,6 +106,31 @@ def foreign_key_warning() -> str:
     )
 
 
+def effects_of_release(locks: Sequence[LockInfo]) -> list[str]:
+    """What becomes of each kind of holder that these locks have, but for foreign keys."""
+    holders = [holder for lock in locks if not lock.foreign for holder in lock.holders]
+    effects = list(dict.fromkeys(map(_effect_of_release, holders)))
+    if sum(any(holder.deadlock for holder in lock.holders) for lock in locks) > 1:
+        effects.append(_("To end a deadlock, it is enough to release one of its locks."))
+    return effects
+
+
+def _effect_of_release(holder: HolderInfo) -> str:
+    if is_mark(holder):
+        return _(
+            "Releasing a queued task's mark doesn't cancel the task, which will still run. The "
+            "next request will queue another run, where it would have been dropped."
+        )
+    if holder.in_transit:
+        return _(
+            "A lock in transit can't be resumed once it is released. Its task stays in the queue, "
+            "and when it starts it will fail with LockLost, without doing its work."
+        )
+    if holder.resting:
+        return _("The work under a lock kept by min_hold is done, and may then run again at once.")
+    return _("A holder that is still working will be told, but may overlap with the next one.")
+
+
 def by_urgency(lock: LockInfo) -> list[HolderInfo]:
     """The holders: stuck ones first, then the oldest."""
     return sorted(lock.holders, key=lambda holder: (not holder.stuck, -(holder.held_for or 0)))
@@ -105,7 +140,7 @@ def facts(holder: HolderInfo) -> list[tuple[str, str]]:
     """All that is known of a holder, as captions and values."""
     renewed = holder.renewed_ago is not None
     renewal = _("Handed over") if holder.in_transit else _("Last renewal")
-    patience = _("never") if holder.stuck_after == math.inf else duration(holder.stuck_after)
+    limit = _("never") if holder.stuck_after == math.inf else duration(holder.stuck_after)
     known = [
         (_("State"), state(holder)),
         (_("Label"), holder.label),
@@ -116,8 +151,72 @@ def facts(holder: HolderInfo) -> list[tuple[str, str]]:
         (renewal, renewed and _("%s ago") % duration(holder.renewed_ago)),
         (_("Lease"), holder.ttl and duration(holder.ttl)),
         (_("Longest hold"), holder.max_hold and duration(holder.max_hold)),
-        (_("Stuck after"), holder.stuck_after is not None and patience),
+        (_("Stuck after"), holder.stuck_after is not None and limit),
         (_("Fence"), holder.fence),
         (_("Holder id"), holder.id),
     ]
     return [(caption, printable(str(value))) for caption, value in known if value]
+
+
+def awaited(lock: LockInfo) -> str:
+    """A lock that a holder is waiting for."""
+    words = {"name": shorten(lock.name), "who": who_all(by_urgency(lock))}
+    return _("“%(name)s”, held by %(who)s") % words
+
+
+def event_kinds() -> dict[Kind, str]:
+    return {
+        "lost": _("lost"),
+        "expired": _("expired"),
+        "forced": _("forced"),
+        "timeout": _("timeout"),
+        "skipped": _("skipped"),
+        "forgot": _("forgot"),
+    }
+
+
+def event_name(event: Event) -> str:
+    return spell(event.name) if event.name else _("(all locks)")
+
+
+def what_happened(event: Event) -> str:
+    """As a sentence about the holder or caller that `who` names."""
+    if event.kind == "forced":
+        words = _("Taken from it by %(by)s after %(time)s.")
+        words = _("Taken from it by %(by)s.") if event.seconds is None else words
+    elif event.kind == "expired" and event.in_transit:
+        words = _("Handed to a task, which didn't resume it in time.")
+    else:
+        words = {
+            "lost": _("It lost its lease, %(time)s after it took the lock."),
+            "expired": _("It died or stalled, and its lease ran out after %(time)s."),
+            "timeout": _("It gave up after waiting %(time)s for %(holder)s."),
+            "skipped": _("Its run was skipped for %(holder)s."),
+            "forgot": _(
+                "It found that Redis at %(server)s had lost track of its locks, as in a flush, "
+                "a restart or a failover."
+            ),
+        }[event.kind]
+    sentence = words % {
+        "time": duration(event.seconds),
+        "by": event.by or _("a program"),
+        "holder": event.holder or _("another holder"),
+        "server": event.server,
+    }
+    if event.count > 1:
+        sentence += " " + _("This happened %d times.") % event.count
+    return printable(sentence)
+
+
+def figures(tally: Tally) -> tuple[str, str, str, str]:
+    """Callers that waited and that were turned away, and their total and longest wait."""
+    counts = f"{tally.waited:,}", f"{tally.turned_away:,}"
+    return *counts, _wait(tally.total_wait), _wait(tally.longest_wait)
+
+
+def _wait(seconds: float) -> str:
+    return f"{seconds * 1e3:.0f}ms" if 0 < seconds < 0.1 else duration(seconds)
+
+
+def no_history(using: str) -> str:
+    return _("The alias “%s” keeps no history, since its HISTORY is 0.") % printable(using)

@@ -1,9 +1,45 @@
+import contextlib
+
 import pytest
 
 from django_redislock import distributed_lock, signals
 
 from ..support import jobs
-from .support import let_go
+from ..support.deployments import Cluster, SentinelSet
+from ..support.servers import RedisServer
+from .support import CLUSTER, SENTINEL, let_go
+
+
+@pytest.fixture(scope="session")
+def start_for_the_session():
+    with contextlib.ExitStack() as stack:
+        yield lambda *config, **options: stack.enter_context(RedisServer(*config, **options))
+
+
+@pytest.fixture(scope="session")
+def sentinel(start_for_the_session):
+    return SentinelSet(start_for_the_session)
+
+
+@pytest.fixture(scope="session")
+def cluster(start_for_the_session):
+    return Cluster(start_for_the_session)
+
+
+@pytest.fixture(params=["single", SENTINEL, CLUSTER])
+def deployment(request, use_redis):
+    """Run the test on each way of deploying Redis. Gives its primaries, which are empty."""
+    if request.param == "single":
+        return [request.getfixturevalue("server")]
+    servers = request.getfixturevalue(request.param)
+    if request.param == "sentinel":
+        location, primaries = servers.url, [servers.primary()]
+    else:
+        location, primaries = servers.urls, servers.primaries()
+    use_redis(location, **servers.options)
+    for primary in primaries:
+        primary.client.flushall()
+    return primaries
 
 
 @pytest.fixture

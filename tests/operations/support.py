@@ -1,12 +1,15 @@
 """What the tests of the command and the admin share."""
 
 import io
+import json
 import sys
 
+import pytest
 from django.contrib.auth.models import Permission, User
 from django.core.management import call_command
 
 from django_redislock import LockLost
+from django_redislock.backends import get_backend
 
 ODD_NAMES = [
     '<img src=x onerror="document.title=1">&amp;',
@@ -19,6 +22,12 @@ ODD_NAMES = [
     "-żółć \u202e🔒",
 ]
 
+# For the fixture `deployment`. Tests that share servers go to one worker, which starts them once.
+SENTINEL, CLUSTER = (
+    pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.xdist_group(f"shared {kind}")])
+    for kind in ("sentinel", "cluster")
+)
+
 COMMAND = [sys.executable, "-m", "django", "redislock"]
 LOCKS = "/admin/django_redislock/lock/"
 PASSWORD = "for the tests"
@@ -29,6 +38,22 @@ def redislock(*words):
     out = io.StringIO()
     call_command("redislock", *words, stdout=out)
     return out.getvalue()
+
+
+def redislock_json(*words):
+    return json.loads(redislock(*words, "--json"))
+
+
+def on_key(name, command, *args):
+    """Send a command about a lock's key to the server that has it, as another program would."""
+    topology = get_backend().topology
+    shard = topology.shard_for(name)
+    return topology.server_for(shard).command(command, shard.key(name), *args)
+
+
+def set_foreign_keys(*names):
+    for name in names:
+        on_key(name, "SET", "token")
 
 
 def let_go(lease):

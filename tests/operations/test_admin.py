@@ -15,15 +15,17 @@ from django.test import Client
 from django.urls import path
 from django.utils.html import escape
 
-from django_redislock import distributed_lock, get_lock, list_locks
+from django_redislock import LockLost, distributed_lock, get_lock, list_locks, resume
 from django_redislock.admin import Lock, LockAdmin
-from django_redislock.operations.spelling import spell
+from django_redislock.operations.names import spell
+from django_redislock.tasks import enqueue_once, unique
 
 from ..support import jobs
+from ..support.broker import Queue
 from ..support.children import program_environment
 from ..support.locks import waiters
 from ..support.waiting import wait_until
-from .support import LOCKS, ODD_NAMES, fill_cache, let_go, make_staff
+from .support import LOCKS, ODD_NAMES, fill_cache, let_go, make_staff, on_key, set_foreign_keys
 
 pytestmark = pytest.mark.django_db
 
@@ -73,16 +75,17 @@ def confirm(client, page, url=RELEASE):
     return client.post(url, {"locks": values(page, "locks"), "confirmed": "yes"}, follow=True)
 
 
-def test_search_filters_and_aliases(server, settings, operator, take, holder):
+def test_search_filters_and_aliases(deployment, settings, operator, take, holder):
     settings.REDISLOCK = {"default": {}, "jobs": {"KEY_PREFIX": "jobs:"}}
     take("Order:1")
     take("report", using="jobs", limit=3)
     child = holder("order:2")
-    server.client.set("lock:zombie", "token")
+    set_foreign_keys("zombie")
     assert shown(operator) == ["zombie", "Order:1", "order:2", "report"]
     assert shown(operator, q="ORDER") == ["Order:1", "order:2"]
     assert shown(operator, q=f"order {child.pid}") == ["order:2"]
-    assert shown(operator, q="*") == []
+    assert shown(operator, q="order:*") == shown(operator, q="*:[12]") == ["Order:1", "order:2"]
+    assert shown(operator, q="rder:*") == []
     assert shown(operator, stuck="yes") == ["zombie"]
     assert shown(operator, stuck="no", using="default") == ["Order:1", "order:2"]
     assert shown(operator, using="jobs") == ["report"]
@@ -93,7 +96,14 @@ def test_search_filters_and_aliases(server, settings, operator, take, holder):
     assert shown(operator) == ["zombie", "Order:1", "order:2"]
 
 
-def test_paging_and_selecting_across_pages(server, operator, take):
+def test_search_finds_a_lock_by_its_waiter(deployment, operator, take, spawn):
+    take("a"), take("b")
+    waiter = spawn(jobs.hold, "a", {"wait": 60})
+    wait_until(waiters)
+    assert shown(operator, q="JOBS.hold") == shown(operator, q=waiter.pid) == ["a"]
+
+
+def test_paging_and_selecting_across_pages(deployment, operator, take):
     names = [f"{n:04}" for n in range(1050)]
     for name in [*names, "other"]:
         take(name, ttl=600)
@@ -105,8 +115,8 @@ def test_paging_and_selecting_across_pages(server, operator, take):
 
 
 @pytest.mark.parametrize("across", [0, 1])
-def test_selecting_all_leaves_foreign_keys(server, operator, take, across):
-    server.client.mset({"lock:theirs": "token", "lock:data": "value"})
+def test_selecting_all_leaves_foreign_keys(deployment, operator, take, across):
+    set_foreign_keys("theirs", "data")
     assert "Nothing was released. 2 foreign" in select_all(operator, select_across=across).text
     take("ours")
     page = select_all(operator, select_across=across)
@@ -115,13 +125,13 @@ def test_selecting_all_leaves_foreign_keys(server, operator, take, across):
     assert [lock.name for lock in list_locks()] == ["data", "theirs"]
 
 
-def test_a_foreign_key_can_be_released_from_its_own_page(server, operator):
-    server.client.set("lock:theirs", "token")
+def test_a_foreign_key_can_be_released_from_its_own_page(deployment, operator):
+    set_foreign_keys("theirs")
     [url] = links(operator.get(LOCKS))
     page = operator.post(RELEASE, {"locks": values(operator.get(url), "locks")})
     assert "same value can't be told apart" in unescape(page.text)
     confirm(operator, page)
-    assert not server.client.exists("lock:theirs")
+    assert not on_key("theirs", "EXISTS")
 
 
 def test_a_large_cache_is_searched_whole_only_on_request(server, operator, take):
@@ -145,7 +155,7 @@ def test_an_order_that_means_nothing_is_ignored(operator, take, order):
     assert shown(operator, o=order) == ["a", "b"]
 
 
-def test_the_detail_page(server, operator, take, spawn):
+def test_the_detail_page(deployment, operator, take, spawn):
     readers = [take("a", shared=True) for _ in range(2)]
     writer = spawn(jobs.hold, "a", {"wait": 60})
     wait_until(waiters)
@@ -168,7 +178,34 @@ def test_a_resting_lock_says_so(operator, any_backend):
     assert "Kept by min_hold" in operator.get(LOCKS).text
 
 
-def test_release_asks_first_and_is_logged(server, operator, holder, forced):
+def test_the_confirmation_says_what_becomes_of_a_task(deployment, operator):
+    token = distributed_lock("a").acquire().hand_over(within=600)
+    page = select_all(operator)
+    assert "when it starts it will fail with LockLost" in page.text
+    assert "still working" not in page.text
+    confirm(operator, page)
+    with pytest.raises(LockLost), resume(token):
+        pass
+
+
+def test_the_confirmation_says_that_a_queued_task_will_still_run(server, operator):
+    queue = Queue()
+
+    @queue.app.task(name="reindex")
+    @unique("a")
+    def reindex():
+        return "ran"
+
+    enqueue_once(reindex)
+    page = select_all(operator)
+    assert "which will still run. The next request will queue another run" in page.text
+    assert "still working" not in page.text
+    confirm(operator, page)
+    enqueue_once(reindex)
+    assert (len(queue), queue.run_next()) == (2, "ran")
+
+
+def test_release_asks_first_and_is_logged(deployment, operator, holder, forced):
     child = holder("a")
     page = select_all(operator)
     assert "Release this lock?" in page.text
@@ -183,7 +220,7 @@ def test_release_asks_first_and_is_logged(server, operator, holder, forced):
     assert 'class="deletelink"' in operator.get("/admin/").text
 
 
-def test_a_newer_holder_is_safe_at_each_step(server, operator, holder):
+def test_a_newer_holder_is_safe_at_each_step(deployment, operator, holder):
     past = holder("a")
     selected = values(operator.get(LOCKS), "_selected_action")
     confirmation = select_all(operator)
@@ -191,13 +228,16 @@ def test_a_newer_holder_is_safe_at_each_step(server, operator, holder):
     present = holder("a")
     form = {"action": "release_selected", "index": 0, "_selected_action": selected}
     assert "Nothing was released. “a” has passed to" in operator.post(LOCKS, form, follow=True).text
-    assert "had already left “a”" in confirm(operator, confirmation).text
+    stale = "Nothing was released. The holder that you saw had already left “a”, or been released"
+    page = confirm(operator, confirmation).text
+    assert re.search(rf"{stale} from it. It is now held by .*\(pid {present.pid}\)", page)
     present.send()
     assert present.recv() == "released"
+    assert f"{stale} from it. It is free now." in confirm(operator, confirmation).text
     assert not LogEntry.objects.exists()
 
 
-def test_among_stuck_locks_only_stuck_holders_are_selected(server, operator, take, holder):
+def test_among_stuck_locks_only_stuck_holders_are_selected(deployment, operator, take, holder):
     healthy = take("a", shared=True)
     holder("a", shared=True, ttl=600).kill()
     confirm(operator, select_all(operator, f"{LOCKS}?stuck=yes"))
@@ -205,7 +245,7 @@ def test_among_stuck_locks_only_stuck_holders_are_selected(server, operator, tak
 
 
 @pytest.mark.parametrize("name", ODD_NAMES, ids=ascii)
-def test_odd_names_are_shown_as_text_and_can_be_released(server, operator, take, name):
+def test_odd_names_are_shown_as_text_and_can_be_released(deployment, operator, take, name):
     lease = take(name)
     listing = operator.get(LOCKS)
     [url] = links(listing)
@@ -220,11 +260,11 @@ def test_odd_names_are_shown_as_text_and_can_be_released(server, operator, take,
     assert let_go(lease) == "lost"
 
 
-def test_viewing_and_releasing_are_separate_permissions(server, operator, take):
+def test_viewing_and_releasing_are_separate_permissions(deployment, operator, take):
     lease = take("a")
     listing = operator.get(LOCKS)
     [selected], [detail] = values(listing, "_selected_action"), links(listing)
-    pages = [LOCKS, detail, f"{LOCKS}beat/"]
+    pages = [LOCKS, detail, *(f"{LOCKS}{page}/" for page in ("beat", "history", "contention"))]
     viewer, strangers = logged_in("view_lock"), [logged_in(), logged_in("release_lock")]
 
     assert LOCKS in viewer.get("/admin/").text
@@ -240,7 +280,7 @@ def test_viewing_and_releasing_are_separate_permissions(server, operator, take):
     assert let_go(lease) == "released"
 
 
-def test_release_is_post_only_and_needs_the_csrf_token(server, take):
+def test_release_is_post_only_and_needs_the_csrf_token(deployment, take):
     lease = take("a")
     client = logged_in("view_lock", "release_lock", enforce_csrf_checks=True)
     form = {"locks": values(client.get(LOCKS), "_selected_action"), "confirmed": "yes"}
@@ -281,7 +321,7 @@ def test_login_required_middleware_leads_to_the_admins_login(settings):
 
 
 @pytest.mark.urls(__name__)
-def test_a_custom_admin_site(server, operator, take):
+def test_a_custom_admin_site(deployment, operator, take):
     lease, base = take("a"), "/ops/django_redislock/lock/"
     [url] = links(operator.get(base))
     assert lease.id in operator.get(url).text

@@ -40,7 +40,8 @@ def test_each_entry_is_shown_with_its_last_tick_and_sender(server, client, setti
     rows = {line.split()[1]: line for line in redislock("beat").splitlines()}
     assert when in rows["<b>often\\x1b"]
     assert rows["<b>often\\x1b"].endswith(f"(pid {os.getpid()})")
+    assert "s ago" in rows["<b>often\\x1b"]
     assert "not yet" in rows["seldom"]
     page = client.get(f"{LOCKS}beat/").text
-    for text in ("&lt;b&gt;often\\x1b", when, f"(pid {os.getpid()})", "not yet"):
+    for text in ("&lt;b&gt;often\\x1b", when, "s ago", f"(pid {os.getpid()})", "not yet"):
         assert text in page

@@ -13,7 +13,7 @@ from django.test import Client
 from playwright.sync_api import expect, sync_playwright
 
 from django_redislock import distributed_lock, get_lock, list_locks
-from django_redislock.operations.spelling import spell
+from django_redislock.operations.names import spell
 
 from ..support.deployments import Cluster
 from ..support.servers import free_port, require
@@ -346,7 +346,7 @@ def test_waiters_and_the_stuck_filter_are_at_hand(visit, take, settings):
             expect(page.locator(".column-waiters")).to_be_in_viewport(ratio=1)
             expect(page.get_by_role("link", name="Stuck", exact=True)).to_be_in_viewport(ratio=1)
             assert page.evaluate("document.documentElement.scrollWidth") <= screen["width"]
-        for key in ("Tab", "Enter", "Tab", "Tab", "Tab"):  # by way of "Skip to main content"
+        for key in ("Tab", "Enter", *["Tab"] * 5):  # by way of "Skip to main content"
             page.keyboard.press(key)
         expect(page.get_by_role("link", name="Stuck", exact=True)).to_be_focused()
 

@@ -9,14 +9,15 @@ from django.core.cache import cache
 from django.core.management import CommandError
 
 from django_redislock import distributed_lock, get_lock, list_locks
+from django_redislock.management.parser import age
 from django_redislock.operations.display import duration
-from django_redislock.operations.spelling import spell
+from django_redislock.operations.names import spell
 
 from ..support import jobs
 from ..support.children import program_environment
 from ..support.locks import waiters
 from ..support.waiting import wait_until
-from .support import COMMAND, ODD_NAMES, fill_cache, let_go, redislock
+from .support import COMMAND, ODD_NAMES, fill_cache, let_go, on_key, redislock, set_foreign_keys
 
 
 def manage(*words, answer="", **more_settings):
@@ -30,12 +31,12 @@ def listed(*words):
     return [lock["name"] for lock in json.loads(redislock("list", "--json", *words))]
 
 
-def test_stuck_reports_exactly_the_four_kinds(server, use_redis, holder):
-    use_redis(server.url, {"STUCK_AFTER": 1})
+def test_stuck_reports_exactly_the_four_kinds(deployment, settings, holder):
+    settings.REDISLOCK = {"default": {"STUCK_AFTER": 1}}
     holder("healthy", max_hold=600)
     holder("killed", ttl=600, max_hold=600).kill()
     holder("overlong")
-    server.client.set("lock:foreign", "token")
+    set_foreign_keys("foreign")
     holder("stopped", ttl=8, max_hold=600).freeze()
     wait_until(lambda: get_lock("stopped").stuck)
     found = json.loads(redislock("list", "--stuck", "--json"))
@@ -48,13 +49,13 @@ def test_stuck_reports_exactly_the_four_kinds(server, use_redis, holder):
     }
 
 
-def test_the_bare_command_prints_a_table_with_stuck_locks_first(server, take):
+def test_the_bare_command_prints_a_table_with_stuck_locks_first(deployment, take):
     with distributed_lock("nightly", min_hold=600):
         pass
     for _ in range(7):
         take("readers", shared=True)
     take("permits", limit=3)
-    server.client.set("lock:zombie", "token")
+    set_foreign_keys("zombie")
     result = manage()
     head, *rows = result.stdout.splitlines()
     assert (result.returncode, result.stderr) == (0, "")
@@ -72,9 +73,9 @@ def test_the_bare_command_prints_a_table_with_stuck_locks_first(server, take):
     assert rows[-1].strip() == "and 2 more"
 
 
-def test_json_has_the_documented_fields(server, take):
+def test_json_has_the_documented_fields(deployment, take):
     lease = take("a")
-    server.client.set("lock:b", "token", ex=100)
+    on_key("b", "SET", "token", "EX", 100)
     ours, theirs = json.loads(redislock("--json"))
     assert list(ours) == ["name", "mode", "waiters", "stuck", "holders"]
     [one], [other] = ours["holders"], theirs["holders"]
@@ -83,7 +84,7 @@ def test_json_has_the_documented_fields(server, take):
     assert [field for field, value in other.items() if value is not None] == ["id", "expires_in"]
 
 
-def test_filters_and_aliases(server, settings, take, holder):
+def test_filters_and_aliases(deployment, settings, take, holder):
     settings.REDISLOCK = {"default": {}, "jobs": {"KEY_PREFIX": "jobs:"}}
     take("order:1")
     take("report", using="jobs")
@@ -100,10 +101,10 @@ def test_filters_and_aliases(server, settings, take, holder):
     assert "Released report" in redislock("release", "report", "--noinput", "--using", "jobs")
 
 
-def test_check_exits_with_1_only_if_a_lock_is_stuck(server, take):
+def test_check_exits_with_1_only_if_a_lock_is_stuck(deployment, take):
     take("a")
     assert manage("list", "--check").returncode == 0
-    server.client.set("lock:b", "token")
+    set_foreign_keys("b")
     result = manage("--check", "--json", "--settings", "tests.settings")
     assert (result.returncode, len(json.loads(result.stdout))) == (1, 2)
 
@@ -128,7 +129,7 @@ def test_watch_follows_changes_and_outages_until_ctrl_c(proxy, server, cleanup):
     assert watch.wait() == 130
 
 
-def test_show_prints_holders_and_waiters_in_order(server, take, spawn):
+def test_show_prints_holders_and_waiters_in_order(deployment, take, spawn):
     lease = take("a", max_hold=90)
     queued = []
     for _ in range(2):
@@ -151,7 +152,7 @@ def test_odd_names_are_shown_as_text_and_can_be_released(any_backend, take, name
         assert (let_go(lease), let_go(bystander)) == ("lost", "released")
 
 
-def test_release_shows_and_asks_first(server, holder):
+def test_release_shows_and_asks_first(deployment, holder):
     child = holder("a")
     assert "dry run" in redislock("release", "a", "--dry-run")
     for answer in ("n\n", ""):
@@ -166,7 +167,7 @@ def test_release_shows_and_asks_first(server, holder):
     assert child.recv() == "lost"
 
 
-def test_release_spares_a_holder_that_came_while_it_asked(server, holder, monkeypatch):
+def test_release_spares_a_holder_that_came_while_it_asked(deployment, holder, monkeypatch):
     children = [holder("a")]
 
     def answer_slowly(prompt):
@@ -190,7 +191,7 @@ def test_release_of_one_holder(any_backend, take, forced):
     assert [bool(sent["by"]) for sent in forced] == [True]
 
 
-def test_release_stuck_frees_only_stuck_holders(server, take, holder):
+def test_release_stuck_frees_only_stuck_holders(deployment, take, holder):
     reader, healthy = take("readers", shared=True), take("healthy")
     holder("readers", shared=True, ttl=600).kill()
     text = redislock("release", "--stuck", "--noinput")
@@ -202,10 +203,10 @@ def test_release_stuck_frees_only_stuck_holders(server, take, holder):
     assert redislock("release", "--stuck") == "Nothing is stuck.\n"
 
 
-def test_release_stuck_leaves_cache_entries_and_other_programs_locks(server, settings, holder):
+def test_release_stuck_leaves_cache_entries_and_other_programs_locks(deployment, settings, holder):
     settings.REDISLOCK = {"default": {}, "old": {"KEY_PREFIX": ":1:"}}
     cache.set_many({"prices": 1, "stock": 2}, timeout=None)
-    server.client.set("lock:theirs", "token")
+    set_foreign_keys("theirs")
     holder("dead", ttl=600).kill()
 
     text = redislock("release", "--stuck", "--noinput", "--using", "old")
@@ -218,10 +219,10 @@ def test_release_stuck_leaves_cache_entries_and_other_programs_locks(server, set
 
 
 @pytest.mark.parametrize("more", [[], ["--stuck"]])
-def test_a_foreign_key_goes_when_it_is_named(server, more):
-    server.client.set("lock:theirs", "token")
+def test_a_foreign_key_goes_when_it_is_named(deployment, more):
+    set_foreign_keys("theirs")
     assert "same value can't be told apart" in redislock("release", "theirs", "--noinput", *more)
-    assert not server.client.exists("lock:theirs")
+    assert not on_key("theirs", "EXISTS")
 
 
 def test_a_quick_list_does_not_search_all_of_a_large_cache(server, take):
@@ -248,6 +249,8 @@ def test_a_resting_lock_can_be_released(any_backend):
         (["release", "--stuck", "--holder", "x"], "Give a lock's NAME"),
         (["relase", "a"], "invalid choice: 'relase'"),
         (["--using", "nope"], "REDISLOCK has no alias 'nope'"),
+        (["history", "--since", "yesterday"], "'yesterday' is not an age such as"),
+        (["contention", "--since=-1h"], "'-1h' is not an age"),
         (["list", "--watch", "--check"], "not allowed with"),
         (["list", "--watch", "--interval", "0"], "--interval must be at least"),
         (["run", "a", "true"], "Give the program after `--`"),
@@ -266,7 +269,17 @@ def test_a_bad_option_gives_one_line():
 
 
 @pytest.mark.parametrize(
-    "words", ["list", "show a", "release --stuck", "run a -- true", "doctor", "beat"]
+    "words",
+    [
+        "list",
+        "show a",
+        "history",
+        "contention",
+        "release --stuck",
+        "run a -- true",
+        "doctor",
+        "beat",
+    ],
 )
 def test_redis_down_gives_one_line(server, words):
     server.kill()
@@ -288,3 +301,8 @@ def test_it_works_in_a_project_with_nothing_else_installed(server, take):
 )
 def test_durations(seconds, text):
     assert duration(seconds) == text
+
+
+def test_ages_as_people_type_them():
+    typed = ["90", "90s", "1.5m", "1m30s", "1m 30", " 12H", "7d", "1w"]
+    assert [age(text) for text in typed] == [90] * 5 + [43_200, 604_800, 604_800]

@@ -42,7 +42,11 @@ def held_by(monkeypatch):
         ({"renewed_ago": 2, "alive": False, "stuck_after": math.inf}, "its process is gone"),
         (HANDED_OVER, None),
         (HANDED_OVER | {"held_for": 601}, None),
-        (HANDED_OVER | {"stuck_after": 60}, "it has been held longer than 60 s"),
+        (HANDED_OVER | {"stuck_after": 98}, None),
+        (
+            HANDED_OVER | {"stuck_after": 60},
+            "it has been in transit longer than 60 s, and no task has resumed it",
+        ),
     ],
 )
 def test_why_a_lock_is_stuck(held_by, facts, reason):

@@ -131,6 +131,7 @@ FOREIGN = {
 
 
 @pytest.mark.parametrize("kind", FOREIGN)
+@pytest.mark.parametrize("any_backend", ["fakeredis", "redis"], indirect=True)
 def test_a_foreign_key_is_freed_only_from_the_owner_that_was_seen(any_backend, kind):
     [redis] = get_backend().topology.by_server()
     redis.command(*FOREIGN[kind](b"first"))

@@ -184,3 +184,10 @@ def test_a_program_can_read_the_terminal_and_gives_it_back(cleanup):
     cleanup.callback(shell.kill)
     terminal.write(b"one\ntwo\n")
     assert shell.communicate(timeout=30)[0] == b"first one\nthen two\n"
+
+
+def test_windows_is_refused_before_the_lock_is_taken(server, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(CommandError, match="work on Windows"):
+        patch.setattr(sys, "platform", "win32")
+        redislock("run", "a", "--", "true")
+    assert server.client.dbsize() == 0

@@ -113,6 +113,7 @@ def test_an_outage_is_counted(seen, server):
     with pytest.raises(LockUnavailable):
         pay(1)
     assert seen.outcomes() == [("unavailable", False)]
+    assert seen.spans()[0].attributes["error.type"] == "LockUnavailable"
     assert "can't be reached" in seen.spans()[0].status.description
     assert [point.value for point in seen.points("unavailable")] == [1]
 
@@ -125,6 +126,7 @@ def test_a_loss_that_is_found_in_the_background_stays_in_the_callers_trace(seen)
     with seen.span("request") as request, pytest.raises(LockLost):
         pay(1, work)
     assert seen.outcomes() == [("acquired", True), ("lost", False)]
+    assert [span.attributes.get("error.type") for span in seen.spans()] == [None, "LockLost"]
     assert seen.parents() == [request.context.span_id] * 2
     assert [point.value for point in seen.points("lost")] == [1]
 

@@ -101,14 +101,17 @@ class History:
         oldest = time.time() - min(within, self.keep_for)
         return [tally for tally in store.tallies() if tally.hour + HOUR > oldest]
 
+    def flush(self) -> bool:
+        """Wait a moment for this process's records. Returns whether they are all stored."""
+        return not self._writer or self._writer.flush()
+
     def close(self) -> None:
         """Drop what is not yet stored, and record no more."""
         if self._writer:
             self._writer.close()
 
     def _flushed_store(self) -> HistoryStore | None:
-        if self._writer:
-            self._writer.flush()
+        self.flush()
         return self._store
 
     def _count(self, terms: Terms, waited: float, got_it: bool) -> None:

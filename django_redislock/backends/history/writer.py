@@ -98,16 +98,17 @@ class Writer:
             with contextlib.suppress(RuntimeError):  # no thread to be had: the next record tries
                 self._thread.start()
 
-    def flush(self) -> None:
-        """Wait a moment for what was recorded so far to be stored, or to fail once more."""
+    def flush(self) -> bool:
+        """Wait a moment for what was recorded so far. Returns whether it is stored."""
         give_up_at, failures = monotonic() + _LONGEST_FLUSH, self._failures
         if not self._is_open():
-            return
+            return False
         with self._mutex:
             batches = self._writing, self._filling
         while any(batches) and self._failures <= failures and monotonic() < give_up_at:
             self._hurry.ring()
             time.sleep(0.002)
+        return not any(batches)
 
     def close(self) -> None:
         self._closed = True

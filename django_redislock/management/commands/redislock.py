@@ -11,6 +11,8 @@ from django.core.management.base import BaseCommand, CommandParser
 from ..parser import SubcommandParser
 from ..subcommands import SUBCOMMANDS
 
+_BROKEN_PIPE = 141  # as a shell reports SIGPIPE, which Windows lacks
+
 
 class Command(BaseCommand):
     help = "Find, free and take distributed locks. With no subcommand, it lists them."
@@ -32,4 +34,4 @@ class Command(BaseCommand):
             sys.exit(128 + signal.SIGINT)
         except BrokenPipeError:  # as in `| head`. Python would try to flush again on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            sys.exit(128 + signal.SIGPIPE)
+            sys.exit(_BROKEN_PIPE)

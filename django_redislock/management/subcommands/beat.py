@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 from django.core.management.base import BaseCommand
 
 from ...beat.ticks import list_ticks
-from ...operations.display import UNKNOWN, moment
-from ..output import table
+from ...operations.display import UNKNOWN, ago, moment
+from ..output import write_table
 
 HELP = "Show each Celery beat entry's last tick, and which beat sent it."
 
@@ -17,11 +17,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def handle(command: BaseCommand, options: Namespace) -> None:
     rows = [
-        (tick.app, tick.entry, moment(tick.last_tick), tick.sent_by or UNKNOWN)
+        (tick.app, tick.entry, moment(tick.last_tick), ago(tick.last_tick), tick.sent_by or UNKNOWN)
         for tick in list_ticks(using=options.using)
     ]
     if not rows:
         command.stdout.write("No beat has recorded an entry here.")
         return
-    head, *lines = table([("APP", "ENTRY", "LAST TICK", "SENT BY"), *rows])
-    command.stdout.write("\n".join([command.style.SQL_TABLE(head), *lines]))
+    write_table(command, ("APP", "ENTRY", "LAST TICK", "AGE", "SENT BY"), rows)

@@ -14,7 +14,7 @@ from ...conf import Config
 from ...exceptions import LockError
 from ...operations.inspection import get_lock
 
-HELP = "Check each Redis primary, and take and free a lock on it."
+HELP = "Check each Redis primary, or the database, and take and free a lock on it."
 
 
 def add_arguments(parser: ArgumentParser) -> None:

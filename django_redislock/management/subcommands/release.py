@@ -10,9 +10,9 @@ from django.core.management.base import BaseCommand, CommandError
 from ...backends.info import LockInfo
 from ...operations import display
 from ...operations.inspection import list_locks, release_holders
-from ...operations.spelling import spell
-from ..lookup import find_lock
+from ...operations.names import spell
 from ..output import write_locks
+from .show import find_lock
 
 HELP = "Take a lock from its holder. It shows what it will free, and asks first."
 
@@ -40,13 +40,15 @@ def handle(command: BaseCommand, options: Namespace) -> None:
     if not locks:
         command.stdout.write("Nothing else is stuck." if foreign_keys_left else "Nothing is stuck.")
         return
+    for effect in display.effects_of_release(locks):
+        command.stdout.write(command.style.WARNING(effect))
     if any(lock.foreign for lock in locks):
         command.stdout.write(command.style.WARNING(display.foreign_key_warning()))
     if options.dry_run:
         command.stdout.write("This is a dry run, so nothing was released.")
         return
     if options.interactive:
-        _confirm(command, locks)
+        _confirm(locks)
     freed = sum(_release(command, lock) for lock in locks)
     if not freed and not options.stuck:
         raise CommandError("Nothing was released: the holder that was shown has left.")
@@ -57,7 +59,7 @@ def _choose(options: Namespace) -> list[LockInfo]:
     if options.name is not None:
         locks = [find_lock(options.name, options.using)]
     elif options.stuck and options.holder is None:
-        locks = list_locks(using=options.using)
+        locks = _one_of_each_deadlock(list_locks(using=options.using))
     else:
         raise CommandError("Give a lock's NAME, or --stuck alone for all that are.", returncode=2)
     if options.holder is not None:
@@ -72,10 +74,20 @@ def _choose(options: Namespace) -> list[LockInfo]:
     return locks
 
 
-def _confirm(command: BaseCommand, locks: list[LockInfo]) -> None:
-    if not all(lock.foreign for lock in locks):
-        warning = "A holder that is still working will be told, but may overlap with the next one."
-        command.stdout.write(command.style.WARNING(warning))
+def _one_of_each_deadlock(locks: list[LockInfo]) -> list[LockInfo]:
+    """The newest holder has the least work to lose, and the others can then go on."""
+    deadlocked = [holder for lock in locks for holder in lock.holders if holder.deadlock]
+    chosen: set[str] = set()
+    for holder in sorted(deadlocked, key=lambda holder: holder.held_for or 0):
+        if chosen.isdisjoint(holder.deadlock):
+            chosen.add(holder.deadlock[-1])
+    return [
+        lock if lock.name in chosen else lock.with_holders(lambda holder: not holder.deadlock)
+        for lock in locks
+    ]
+
+
+def _confirm(locks: list[LockInfo]) -> None:
     count = sum(len(lock.holders) for lock in locks)
     try:
         answer = input(f"Release {'this holder' if count == 1 else f'these {count}'}? [y/N] ")
@@ -95,8 +107,11 @@ def _release(command: BaseCommand, lock: LockInfo) -> int:
             command.stdout.write(command.style.SUCCESS(f"Released {name} from {who}."))
         else:
             command.stdout.write(f"Left {name} alone: {who} no longer holds it.")
-    if freed and release.staying:
-        command.stdout.write(f"It is still held by {display.who_all(release.staying)}.")
+    if release.staying:
+        when = "still" if freed else "now"
+        command.stdout.write(f"It is {when} held by {display.who_all(release.staying)}.")
+    elif not freed:
+        command.stdout.write("It is free.")
     return len(freed)
 
 

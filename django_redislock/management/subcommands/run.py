@@ -46,6 +46,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def handle(command: BaseCommand, options: Namespace) -> None:
+    if sys.platform == "win32":
+        raise CommandError(
+            "`redislock run` doesn't work on Windows, where it couldn't stop a program whose lock "
+            "is lost. Put @distributed_lock on a management command instead."
+        )
     names = check_names(options.names)
     kill_after = to_seconds("--kill-after", options.kill_after)
     lock_options = check_options(

@@ -31,3 +31,12 @@
     });
     window.addEventListener("pageshow", () => (sent = false));
 }
+
+// The confirmation is the answer to a POST, which a browser won't send again when Back leads there.
+// So its entry in the browser's history is made to stand for the list.
+document.addEventListener("DOMContentLoaded", () => {
+    const form = document.getElementById("lock-confirmation");
+    if (form) {
+        history.replaceState(null, "", form.dataset.list);
+    }
+});

@@ -5,12 +5,24 @@ from __future__ import annotations
 import codecs
 import hashlib
 import re
+from fnmatch import fnmatchcase
 
+from ..exceptions import InvalidLock
 from ..utils.text import printable, to_bytes
 
 _EASILY_MISSED_SPACE = re.compile(r"^ | \Z|(?<= ) ")
 _ESCAPE = re.compile(r"\\([\\nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(0[0-9a-f]|10)[0-9a-f]{4})")
 _LONGEST, _HEAD, _TAIL = 80, 40, 20
+
+
+def check_text(what: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise InvalidLock(f"A lock's {what} must be text, not {type(value).__name__}.")
+
+
+def name_matches(name: str, pattern: str) -> bool:
+    """A name that has a glob's special characters also matches itself."""
+    return name == pattern or fnmatchcase(name, pattern)
 
 
 def spell(name: str) -> str:

@@ -3,7 +3,7 @@
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from django_redislock.operations.spelling import shorten, spell, unspell
+from django_redislock.operations.names import shorten, spell, unspell
 
 awkward = st.sampled_from([*" \\\nnx20u\t\udcff\u200d", "\U000e0001"])
 

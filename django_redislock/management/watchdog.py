@@ -13,11 +13,11 @@ import sys
 import time
 
 
-def guard(kill_after: float) -> None:
+def watch(kill_after: float) -> None:
     group, deadline, terminated = 0, 0.0, False
     while True:
-        patience = max(deadline - time.monotonic(), 0) if group else None
-        if select.select([sys.stdin], [], [], patience)[0]:
+        timeout = max(deadline - time.monotonic(), 0) if group else None
+        if select.select([sys.stdin], [], [], timeout)[0]:
             # Lines are written whole, and this is more than a pipe holds.
             words = os.read(sys.stdin.fileno(), 1 << 20).split()
             if not words:  # the holder is gone
@@ -35,4 +35,4 @@ def guard(kill_after: float) -> None:
 
 if __name__ == "__main__":
     with contextlib.suppress(ProcessLookupError):
-        guard(float(sys.argv[1]))
+        watch(float(sys.argv[1]))

@@ -1,0 +1,150 @@
+"""Who waits for whom.
+
+A ticket's id names its process and its runner, the thread or task that asked for it. A holder
+whose runner also has a waiting ticket can't release until that wait ends. So the holders of a
+lock wait for other locks, and where that leads back to the same lock there may be a deadlock.
+
+A circle is reported only if nothing outside it can end it, and if it is still there at a second
+look. Locks of different aliases are not matched.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
+
+from ..backends.base import BaseBackend
+from ..backends.info import HolderInfo, LockInfo, WaiterInfo
+from ..exceptions import LockUnavailable
+from ..utils.clock import monotonic
+
+Circle = tuple[str, ...]  # the locks that a holder waits through, ending with its own
+Runner = tuple[str, int]  # its process, and its number there
+
+_WORTH_A_SEARCH = 0.5  # seconds of waiting. Shorter waits are a lock's ordinary work.
+_TIME_FOR_ANSWERS = 0.5
+
+
+def runner_of(ticket_id: str) -> Runner | None:
+    """None for another program's key, and for a ticket of version 0.2."""
+    with contextlib.suppress(ValueError):
+        process, _serial, number = ticket_id.split("-")
+        if runner := int(number, 16):
+            return process, runner
+    return None
+
+
+def find_deadlocks(backend: BaseBackend, locks: Collection[LockInfo]) -> dict[str, Circle]:
+    """The circles of deadlocked holders by their ids, for those locks at least."""
+    if not any(one.waiting_for >= _WORTH_A_SEARCH for lock in locks for one in lock.queue):
+        return {}
+    first_look = _with_waiters(backend, locks)
+    if not (suspects := find_circles(first_look)):
+        return {}
+    # Locks are read one by one. Only tickets that are in both looks were there at one time.
+    seen = {one.id for lock in first_look for one in _tickets(lock)}
+    second_look = backend.inspect([lock.name for lock in first_look])
+    new = {one.id for lock in second_look for one in _tickets(lock)} - seen
+    return find_circles(second_look, new | set(_passed_on(backend, suspects)))
+
+
+def find_awaited(backend: BaseBackend, lock: LockInfo) -> dict[str, LockInfo]:
+    """The lock that each of this lock's holders is waiting for, by the holder's id."""
+    runners = {holder.id: runner for holder in lock.holders if (runner := _working_runner(holder))}
+    if not runners:
+        return {}
+    locks = _with_waiters(backend, [lock])
+    awaited = {runner_of(waiter.id): other for other in locks for waiter in other.queue}
+    return {id_: awaited[runner] for id_, runner in runners.items() if runner in awaited}
+
+
+def find_circles(locks: Iterable[LockInfo], free: Collection[str] = ()) -> dict[str, Circle]:
+    """It does no I/O. The tickets whose ids are in `free` count as able to go on."""
+    by_name = {lock.name: lock for lock in locks}
+    blocked = _blocked_holders(by_name.values(), free)
+    leads_to: dict[str, set[str]] = collections.defaultdict(set)
+    for own, awaited in blocked.values():
+        leads_to[own].add(awaited)
+    paths = {ends: _shortest_path(leads_to, ends[1], ends[0]) for ends in set(blocked.values())}
+    return {id_: paths[ends] for id_, ends in blocked.items() if paths[ends]}
+
+
+def _blocked_holders(
+    locks: Collection[LockInfo], free: Collection[str]
+) -> dict[str, tuple[str, str]]:
+    """The holders that would wait for ever, each with its own lock and the awaited one.
+
+    It starts from all that wait, and takes out those that someone who is at work can free.
+    """
+    holders = {
+        holder.id: (lock.name, runner)
+        for lock in locks
+        for holder in lock.holders
+        if holder.id not in free and (runner := _working_runner(holder))
+    }
+    while True:
+        awaited = {
+            runner_of(waiter): lock.name
+            for lock in locks
+            for waiter in _blocked_waiters(lock, holders)
+            if waiter not in free
+        }
+        # A block re-enters its own lock. So a runner that waits for a lock that it holds has
+        # most likely passed the first lease on, as when it feeds a pool of workers.
+        still = {id_: one for id_, one in holders.items() if awaited.get(one[1], one[0]) != one[0]}
+        if len(still) == len(holders):
+            return {id_: (own, awaited[runner]) for id_, (own, runner) in holders.items()}
+        holders = still
+
+
+def _blocked_waiters(lock: LockInfo, blocked_holders: Collection[str]) -> list[str]:
+    """The first that those holders keep out, and all who queue behind it."""
+    staying = sum(holder.id in blocked_holders for holder in lock.holders)
+    for position, waiter in enumerate(lock.queue if staying else ()):
+        fits = waiter.mode == lock.mode == "shared" or (
+            waiter.mode == lock.mode == "semaphore" and staying < (lock.limit or 0)
+        )
+        if not fits:
+            return [one.id for one in lock.queue[position:]]
+    return []
+
+
+def _shortest_path(leads_to: dict[str, set[str]], start: str, goal: str) -> Circle:
+    paths: dict[str, Circle] = {start: (start,)}
+    queue = collections.deque([start])
+    while queue and goal not in paths:
+        name = queue.popleft()
+        for step in sorted(leads_to[name] - paths.keys()):
+            paths[step] = (*paths[name], step)
+            queue.append(step)
+    return paths.get(goal, ())
+
+
+def _passed_on(backend: BaseBackend, suspects: dict[str, Circle]) -> Iterator[str]:
+    """The holders whose process says that the runner which took the lease no longer has it."""
+    give_up_at = monotonic() + _TIME_FOR_ANSWERS
+    for holder_id, circle in suspects.items():
+        if (left := give_up_at - monotonic()) <= 0:
+            return
+        with contextlib.suppress(LockUnavailable):
+            stack = backend.ask_for_stack(circle[-1], holder_id, left)
+            now_with = holder_id.partition("-")[0], stack.runner_id
+            if stack.status in ("ended", "released") or (
+                stack.status == "running" and now_with != runner_of(holder_id)
+            ):
+                yield holder_id
+
+
+def _with_waiters(backend: BaseBackend, known: Collection[LockInfo]) -> list[LockInfo]:
+    unread = set(backend.names_with_waiters()) - {lock.name for lock in known}
+    return [lock for lock in [*known, *backend.inspect(sorted(unread))] if lock.queue]
+
+
+def _working_runner(holder: HolderInfo) -> Runner | None:
+    """A runner has gone on from a lock that it has released or handed over."""
+    return None if holder.resting or holder.in_transit else runner_of(holder.id)
+
+
+def _tickets(lock: LockInfo) -> list[HolderInfo | WaiterInfo]:
+    return [*lock.holders, *lock.queue]
