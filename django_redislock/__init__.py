@@ -3,6 +3,7 @@
 from .api.lease import Lease, current_lease
 from .api.lock import Lock, aresume, distributed_lock, resume
 from .api.names import lock_name
+from .backends.history.events import Event
 from .backends.info import HolderInfo, LockInfo, WaiterInfo
 from .exceptions import (
     InvalidLock,
@@ -13,9 +14,11 @@ from .exceptions import (
     LockNameTooLong,
     LockUnavailable,
 )
+from .operations.history import list_events
 from .operations.inspection import force_release, get_lock, list_locks
 
 __all__ = [
+    "Event",
     "HolderInfo",
     "InvalidLock",
     "Lease",
@@ -33,6 +36,7 @@ __all__ = [
     "distributed_lock",
     "force_release",
     "get_lock",
+    "list_events",
     "list_locks",
     "lock_name",
     "resume",
