@@ -16,10 +16,10 @@ from collections import Counter
 from ..support import child_setup  # noqa: F401
 from .plots import PLOTS
 from .protections import PROTECTIONS, without
+from .servers import LUAS, QUICKEST_LUA
 from .world import simulate
 
 SEEDS_PER_JOB = 50  # between looks at the totals
-LUAS = ("lua51", "lua54", "luajit21")
 
 
 def prepare_job():
@@ -57,7 +57,7 @@ def parse_arguments():
     parser.add_argument("--seconds", type=float, default=math.inf, help="or after this long")
     parser.add_argument("--failures", type=int, default=100, help="or once this many have failed")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--lua", choices=LUAS, default=LUAS[0])
+    parser.add_argument("--lua", choices=LUAS, default=QUICKEST_LUA)
     parser.add_argument("--plot", choices=PLOTS, help="deal this in every world")
     parser.add_argument("--without", choices=PROTECTIONS, help="take this protection out")
     return parser.parse_args()

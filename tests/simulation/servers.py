@@ -1,7 +1,7 @@
 """Redis servers that run the product's own Lua, and replicate, forget and restart."""
 
 import functools
-import importlib
+import importlib.util
 from pathlib import Path
 
 from django_redislock.backends.redis import scripts
@@ -12,6 +12,9 @@ from .checks.order import Order
 
 REGISTRY = b"lock:"
 EVERYONE = b"lock:0:all"  # the channel
+LUAS = ("lua51", "lua54", "luajit21")
+# LuaJIT speaks Redis's Lua 5.1, and takes two fifths off a run. Not every system has it.
+QUICKEST_LUA = "luajit21" if importlib.util.find_spec("lupa.luajit21") else "lua51"
 _UNIX_TIME = 1_800_000_000
 
 

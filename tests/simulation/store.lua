@@ -164,6 +164,9 @@ redis = {
 }
 
 collectgarbage('setpause', 800)  -- the data is small, and scripts make much garbage
+if jit then
+  jit.off()  -- scripts are too short to gain by it, and LuaJIT's interpreter is quick
+end
 
 local store = {}
 

@@ -35,6 +35,7 @@ def test_no_promise_is_broken(first, count, lua):
 def test_a_seed_gives_one_history():
     first, other, again = (simulate(seed).history() for seed in (3, 4, 3))
     assert first == again != other
+    assert simulate(3, "lua51").history() == first
 
 
 @pytest.mark.parametrize("protection", PROTECTIONS)

@@ -20,7 +20,7 @@ from .conditions import CONDITIONS
 from .faults import FAULTS
 from .network import Host
 from .plots import PLOTS
-from .servers import REGISTRY, Node
+from .servers import QUICKEST_LUA, REGISTRY, Node
 
 CLEAN_WITHIN = 9  # a half-open connection takes 5 s to find, and a roll call 3 s
 REFUSALS = [()] * 17 + [(b"INFO",), (b"PUBSUB",), (b"SUBSCRIBE", b"PUBLISH", b"PUBSUB")]
@@ -60,7 +60,7 @@ class _Crashes(logging.Filter):
         return False
 
 
-def simulate(seed, lua="lua51", plot=None):
+def simulate(seed, lua=QUICKEST_LUA, plot=None):
     world, crashes = World(seed, lua, plot), _Crashes()
     logger = logging.getLogger("django_redislock")
     logger.addFilter(crashes)
