@@ -20,9 +20,10 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.transaction import get_connection
 
-from ..exceptions import LockLost
+from ..exceptions import LockError
 from ..utils.context import context_variable
 from . import atomic, testcase
+from .read_only import ReadOnlyWatch
 from .sqlite import read_ahead
 from .statements import may_write
 from .transaction import (
@@ -98,6 +99,7 @@ class Guard:
         self.connection = connection
         self.transaction = Transaction(connection)  # the one that is open, or the next
         self.committed: list[Transaction] = []  # their hooks are running, so they still keep leases
+        self.read_only = ReadOnlyWatch()
         self._holders_here = holders_here
         self._ref = weakref.ref(self, without_autocommit.discard)
         self._used = False  # a statement has been sent since the last commit or rollback
@@ -124,11 +126,16 @@ class Guard:
             return testcase.has_own_block(connection)
         return self._used and not connection.autocommit
 
+    @property
+    def between_transactions(self) -> bool:
+        """Whether our own statements would be committed apart from the program's."""
+        return not (self.connection.in_atomic_block or self.in_transaction)
+
     @contextlib.contextmanager
     def unguarded_cursor(self) -> Iterator[Any]:
         """For our own statements. If they begin a transaction, it ends with them."""
         connection, was_off = self.connection, self._off
-        alone = not (connection.autocommit or connection.in_atomic_block or self._used)
+        alone = not connection.autocommit and self.between_transactions
         try:
             self._off = True
             with connection.cursor() as cursor:
@@ -153,8 +160,15 @@ class Guard:
             return execute(sql, params, many, context)
         if (holders := self._holders_here()) and self._allow_statement(holders, sql):
             with self._own_transaction():
+                self.read_only.note(sql)
                 return read_ahead(context, execute(sql, params, many, context))
-        self._used = True
+        if (holders or self.transaction.kept) and self._is_in_fenced_transaction(holders):
+            if self.read_only.is_last_chance(sql):
+                self._allow_commit()
+            self.read_only.note(sql)
+        if not self._used:
+            self._used = True
+            self._note_autocommit()  # we miss the set_autocommit() that opens the connection
         return execute(sql, params, many, context)
 
     def _allow_statement(self, holders: Sequence[Holder], sql: object) -> bool:
@@ -164,16 +178,25 @@ class Guard:
             for holder in holders:
                 if not holder.sure and may_write(sql):
                     _wait_until_all_are_sure(holders)
-                if fence := holder.commit_fence:
-                    fenced = fenced or fence.database == connection.alias
+                if not (fence := holder.commit_fence):
+                    continue
+                if fence.database == connection.alias:
+                    fenced = True
+                elif may_write(sql):
+                    fence.allow_write_to(connection.alias)
             if fenced and testcase.stands_in_for_autocommit(connection) and may_write(sql):
                 self._allow_commit()
-        except LockLost:
+        except LockError:
             # The ORM will mark the test's own transaction as broken, though nothing was sent.
             if testcase.stands_in_for_autocommit(connection):
                 self._spare_testcase = not connection.needs_rollback
             raise
         return fenced and connection.autocommit and may_write(sql)
+
+    def _is_in_fenced_transaction(self, holders: Sequence[Holder]) -> bool:
+        return not self.connection.autocommit and (
+            self.transaction.is_fenced or any(holder.commit_fence for holder in holders)
+        )
 
     @contextlib.contextmanager
     def _own_transaction(self) -> Iterator[None]:
@@ -242,6 +265,7 @@ class Guard:
                 self._abort()  # atomic() rolls back only after the database's own errors
                 raise
         self._django.commit(connection)
+        self.read_only.reset()
         if (transaction := self.transaction) is not self._exiting:
             return self._end(SUCCEEDED)
         self._used, self.transaction = False, Transaction(connection)  # for the hooks' own
@@ -302,6 +326,7 @@ class Guard:
 
     def _end(self, ending: Ending) -> None:
         self._used = False
+        self.read_only.reset()
         if holders := self.transaction.holders():
             self.transaction.end(ending)
             if ending is SUCCEEDED:

@@ -66,6 +66,7 @@ class Transaction:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.kept: list[_Kept] = []
+        self.is_fenced = False  # by a lease that it keeps, or has kept
         self._latest: dict[tuple[Keeper, str], tuple[Holder, Hold]] = {}
         self._ref = weakref.ref(self, _keeping.discard)
 
@@ -76,6 +77,7 @@ class Transaction:
         savepoints = tuple(self.connection.savepoint_ids) if inside_its_savepoints else ()
         self.kept.append(_Kept(holder, savepoints))
         self._index(holder)
+        self.is_fenced = self.is_fenced or bool(holder.commit_fence)
         _keeping.add(self._ref)
 
     def find(self, keeper: Keeper, names: Collection[str]) -> list[tuple[Holder, Hold]]:
@@ -98,6 +100,7 @@ class Transaction:
         for kept in staying:
             self._index(kept.holder)
         if not staying:
+            self.is_fenced = False
             _keeping.discard(self._ref)
 
     def _index(self, holder: Holder) -> None:

@@ -1,6 +1,7 @@
 """With `fenced=True`, the database refuses a holder's commit once a later holder has begun."""
 
 import contextlib
+import hashlib
 import io
 import time
 
@@ -12,48 +13,31 @@ from django.db import IntegrityError, connection, connections, transaction
 from django.http import HttpResponse, StreamingHttpResponse
 from django.test import TestCase
 
-from django_redislock import LockBusy, LockLost, LockMisconfigured, distributed_lock, resume
+from django_redislock import (
+    InvalidLock,
+    LockBusy,
+    LockLost,
+    LockMisconfigured,
+    distributed_lock,
+    resume,
+)
 from django_redislock.api.state import LeaseState
 from django_redislock.models import Fence
-from django_redislock.orm import fence
+from django_redislock.orm.fence import rows
+from django_redislock.orm.fence.table import FenceTable
 from django_redislock.testing import fake_locks
 
 from ..app.models import Account
-from ..support.databases import in_another_thread, only_on, sqlite
+from ..support.databases import only_on, sqlite
 from ..support.postgres import default_database
 from ..support.waiting import wait_until
 from ..support.web import route, taken
+from .fences import balances, refused, renamed
 from .race import block, race
 
 pytestmark = pytest.mark.usefixtures("two_servers")
 
 lock = distributed_lock("a", fenced=True)
-
-
-@pytest.fixture
-def two_servers(settings):
-    """The alias "twin" grants the same locks again, as a Redis that has lost its data does."""
-    fake = {"BACKEND": "django_redislock.testing.FakeBackend"}
-    settings.REDISLOCK = {"default": fake, "twin": fake}
-
-
-@pytest.fixture
-def overtake(database, threads):
-    """Another holder comes, writes and goes, and Redis tells nobody."""
-
-    def later_holder(name):
-        with distributed_lock(name, fenced=True, using="twin"):
-            Account.objects.create(balance=100)
-
-    return lambda name="a": in_another_thread(threads, database, lambda: later_holder(name))
-
-
-def balances():
-    return sorted(Account.objects.values_list("balance", flat=True))
-
-
-def refused():
-    return pytest.raises(LockLost, match="the database has seen a later holder")
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(False, False), (False, True), (True, False)])
@@ -129,7 +113,7 @@ def test_a_nested_scope_does_not_claim_again(database, overtake):
 
 
 def test_a_holder_that_comes_to_claim_after_a_later_one_never_starts(database):
-    Fence.objects.create(id=fence._row_id("lock:a"), holder="later", fence=2**62)
+    Fence.objects.create(id=hashlib.sha256(b"lock:a").hexdigest(), holder="later", fence=2**62)
     with refused(), distributed_lock(["a", "b"], fenced=True):
         pytest.fail("the body ran")
     assert ([row.holder for row in Fence.objects.all()], taken()) == (["later"], [])
@@ -143,6 +127,15 @@ def test_one_overtaken_name_of_many_is_enough(database, overtake):
         overtake("a").result()
         Account.objects.create(balance=2)
     assert (balances(), Fence.objects.count()) == ([1, 100], 0)
+
+
+def test_a_lease_answers_only_for_its_own_names(database):
+    both = distributed_lock(["a", "b"], fenced=True)
+    with both as outer, lock:
+        outer.release()
+        with distributed_lock("b", fenced=True):
+            Account.objects.create()
+    assert (balances(), Fence.objects.count()) == ([0], 0)
 
 
 def test_an_async_scope_is_fenced(database, overtake):
@@ -248,7 +241,7 @@ def test_a_waiter_is_served_when_the_remembered_min_hold_is_over(database):
 
 def test_a_row_that_cannot_be_removed_costs_neither_the_commit_nor_its_hooks(database, monkeypatch):
     hooks = []
-    monkeypatch.setattr(fence.Rows, "_sweep", lambda rows, cursor: cursor.execute("nonsense"))
+    monkeypatch.setattr(FenceTable, "delete", lambda table, *args: table.execute("nonsense", []))
     with transaction.atomic(), lock:
         Account.objects.create()
         transaction.on_commit(lambda: hooks.append("ran"))
@@ -262,7 +255,7 @@ def test_a_failed_run_is_not_remembered(database):
 
 
 def test_rows_of_the_dead_are_swept_away(database, monkeypatch):
-    monkeypatch.setattr(fence, "_sweep_at", {})
+    monkeypatch.setattr(rows, "_sweep_at", {})
     for name, holder, value in [
         ("dead", "x", 1),
         ("leader", "x", 1),
@@ -277,10 +270,10 @@ def test_rows_of_the_dead_are_swept_away(database, monkeypatch):
 
 @pytest.mark.parametrize("atomic", [False, True])
 def test_without_the_table_the_error_says_to_migrate(database, monkeypatch, atomic, caplog):
-    monkeypatch.setattr(fence, "TABLE", "django_redislock_missing")
-    monkeypatch.setattr(fence, "_sweep_at", {})  # so one is due
-    with pytest.raises(LockMisconfigured, match=r"manage\.py migrate"), block(atomic), lock:
-        pytest.fail("the body ran")
+    monkeypatch.setattr(rows, "_sweep_at", {})  # so one is due
+    with renamed("table"), pytest.raises(LockMisconfigured, match=r"manage\.py migrate"):
+        with block(atomic), lock:
+            pytest.fail("the body ran")
     assert (taken(), caplog.records) == ([], [])
 
 
@@ -294,6 +287,42 @@ def test_an_unknown_database_is_named(django_db_blocker):
 class ToOther:
     def db_for_write(self, model, **hints):
         return "other"
+
+
+class AccountsToOther:
+    def db_for_write(self, model, **hints):
+        return "other" if model is Account else None
+
+
+@pytest.mark.django_db(transaction=True, databases=["default", "other"])
+class TestAWriteToAnotherDatabase:
+    @pytest.fixture(autouse=True)
+    def router(self, settings):
+        settings.DATABASE_ROUTERS = [AccountsToOther()]
+
+    @pytest.mark.parametrize("atomic", [None, "default", "other"])
+    def test_is_refused_with_the_fix(self, atomic):
+        with pytest.raises(InvalidLock, match=r"""'a'.*'default'.*fenced="other\""""):
+            with transaction.atomic(atomic) if atomic else contextlib.nullcontext(), lock:
+                assert not Account.objects.using("other").exists()
+                Account.objects.create()
+        assert (Account.objects.using("other").count(), taken()) == (0, [])
+
+    def test_is_refused_without_a_scope_and_after_reentering(self, cleanup):
+        lease = lock.acquire()
+        cleanup.callback(lease.release)
+        with pytest.raises(InvalidLock):
+            Account.objects.create()
+        with lease, lease, pytest.raises(InvalidLock):
+            Account.objects.create()
+        Account.objects.create()
+        assert Account.objects.using("other").count() == 1
+
+    @pytest.mark.parametrize("alias", ["default", "other"])
+    def test_is_allowed_when_the_lock_names_its_database(self, alias):
+        with distributed_lock("a", fenced=alias) as lease, lease:
+            Account.objects.create()
+        assert Account.objects.using("other").count() == 1
 
 
 class TestUnderTestCase(TestCase):
@@ -318,6 +347,11 @@ class TestUnderTestCase(TestCase):
             assert (Fence.objects.count(), Fence.objects.using("other").count()) == (0, 1)
         with distributed_lock("a", fenced="other"):
             assert (Fence.objects.count(), Fence.objects.using("other").count()) == (0, 1)
+
+    def test_a_write_to_another_database_is_refused(self):
+        with pytest.raises(InvalidLock), lock:
+            Account.objects.using("other").create()
+        assert not Account.objects.using("other").exists()
 
     def test_the_migrations_are_complete(self):
         call_command("makemigrations", "django_redislock", "--check", stdout=io.StringIO())

@@ -209,6 +209,16 @@ class TestRealTransactions:
             transaction.commit()
         assert taken() == []
 
+    def test_autocommit_may_be_turned_off_before_the_connection_is_open(self, tmp_path):
+        with default_database({"ENGINE": "django.db.backends.sqlite3", "NAME": tmp_path / "db"}):
+            transaction.set_autocommit(False)
+            with distributed_lock("a"), connection.cursor() as cursor:
+                cursor.execute("CREATE TABLE work (done integer)")
+                cursor.execute("INSERT INTO work VALUES (1)")
+            assert taken() == ["a"]
+            transaction.commit()
+            assert taken() == []
+
     @pytest.mark.parametrize("close_in_scope", [True, False])
     def test_closing_the_connection_frees_it(self, tmp_path, close_in_scope):
         on_disk = {"ENGINE": "django.db.backends.sqlite3", "NAME": tmp_path / "db"}
