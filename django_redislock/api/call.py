@@ -13,6 +13,7 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django.core.management.base import BaseCommand
 from django.http import HttpResponseBase, StreamingHttpResponse
 
+from ..backends import get_backend
 from ..core.ports import ASYNC, BLOCKING, Port, run_blocking
 from ..exceptions import LockBusy
 from .acquire import acquire
@@ -83,6 +84,8 @@ class Call:
                 self.result = options.on_busy(busy, *self.args, **self.kwargs)
             elif options.on_busy == "skip" and not isinstance(busy, HolderIsDead):
                 logger.warning("Skipped %s: %s", locked.path, busy)
+                history = get_backend(options.using).history
+                history.record_skip(busy.name, label, locked.key, busy.holder)
             else:
                 raise
             return False

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction
 from django.core.management.base import BaseCommand
 
 from ..exceptions import InvalidLock
-from .call import Args, Call, Key, LockedFunction
+from .call import Call, Key, LockedFunction
 from .options import Options
-
-MakeCall = Callable[[LockedFunction, Args, dict[str, Any]], Call]
+from .tasks.queues import watch_queues
+from .tasks.runs import RetryingCall
 
 _TASK_QUEUES = {
     "celery.": "Celery's",
@@ -28,14 +27,20 @@ _TASK_QUEUES = {
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 
 
-def decorate(target: Any, key: Key, options: Options, make_call: MakeCall) -> Any:
+def decorate(target: Any, key: Key, options: Options) -> Any:
     refuse_a_task(target)
     _refuse_what_cannot_be_locked(target)
     if isinstance(target, type):
-        target.handle = decorate(target.handle, key, options, make_call)  # type: ignore[attr-defined]
+        target.handle = decorate(target.handle, key, options)  # type: ignore[attr-defined]
         return target
+    if options.on_busy != "retry":
+        return wrap(LockedFunction(target, key, options), Call)
+    watch_queues()
+    return wrap(LockedFunction(target, key, options), RetryingCall)
 
-    locked = LockedFunction(target, key, options)
+
+def wrap(locked: LockedFunction, make_call: type[Call]) -> Any:
+    target = locked.function
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return make_call(locked, args, kwargs).run()
@@ -71,7 +76,12 @@ def _refuse_what_cannot_be_locked(target: Any) -> None:
                 f"{target.__name__} is a class, but not a management command. "
                 "Put @distributed_lock on the method that does the work."
             )
-    elif any(
+    else:
+        refuse_a_generator(target)
+
+
+def refuse_a_generator(target: Any) -> None:
+    if any(
         inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         for function in (target, inspect.unwrap(target))
     ):

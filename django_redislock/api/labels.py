@@ -9,6 +9,7 @@ from ..backends.info import HolderInfo
 
 _LONGEST = 200
 _MARK = "request for "
+_RETRY = ", retrying "
 
 
 def current_task() -> Any:
@@ -25,13 +26,19 @@ def label_for(code: str) -> str:
     return code[:_LONGEST]
 
 
-def label_for_mark(task: str) -> str:
-    return f"{_MARK}{task}"[:_LONGEST]
+def label_for_mark(task: str, retry: str = "") -> str:
+    """`retry` is the id of the message, if that is one of Celery's retries."""
+    ending = f"{_RETRY}{retry[-_LONGEST // 2 :]}" if retry else ""
+    return f"{_MARK}{task}"[: _LONGEST - len(ending)] + ending
 
 
 def is_mark(holder: HolderInfo) -> bool:
     """Whether it only says that a task is queued. No lock's label starts like that."""
     return (holder.label or "").startswith(_MARK)
+
+
+def is_retrys_mark(holder: HolderInfo) -> bool:
+    return _RETRY in (holder.label or "")
 
 
 def is_own_earlier_run(holder: HolderInfo | None, label: str) -> bool:

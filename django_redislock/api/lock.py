@@ -14,7 +14,7 @@ from ..utils.durations import Duration
 from .acquire import acquire
 from .async_scope import AsyncScope
 from .blocks import ContextManager
-from .call import Call, Key
+from .call import Key
 from .decorator import decorate, refuse_a_task
 from .handover import read_token
 from .labels import call_site, label_for
@@ -52,7 +52,8 @@ def distributed_lock(
         template over the function's parameters, or a callable that takes the same arguments.
     ttl: the lease, renewed while held. A crashed holder blocks others this long.
     wait: how long to queue. 0 tries once, and `math.inf` waits without end.
-    on_busy: for a decorator, "raise", "skip", or a callable that supplies the result.
+    on_busy: for a decorator, "raise", "skip", a callable that supplies the result, or "retry",
+        with which a task of Celery or django.tasks is sent again for later.
         On a task, "retry" sends it again for later.
     min_hold: after success, the lock stays taken until this long after it was acquired.
     max_hold: the lease ends this long after it was acquired.
@@ -94,7 +95,7 @@ class Lock(ContextManager[Lease]):
             refuse_a_task(target)
             # A bare @distributed_lock took the function for its key, and this is a call of it.
             raise InvalidLock(_NO_KEY if callable(self._key) else "Only a function can be locked.")
-        return decorate(target, self._key, self._options, Call)  # type: ignore[no-any-return]
+        return decorate(target, self._key, self._options)  # type: ignore[no-any-return]
 
     def acquire(self) -> Lease:
         """Take the lock, contending even with an enclosing scope. Keep the result."""

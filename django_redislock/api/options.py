@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from ..backends.messages import EXCLUSIVE, SHARED
 from ..exceptions import InvalidLock
@@ -31,6 +31,20 @@ class Options:
     fenced: bool | str = False
     stuck_after: float | None = None
     on_unavailable: OnUnavailable = "raise"
+
+
+class LeaseOptions(TypedDict, total=False):
+    """The arguments of `check_options` that `@unique` passes on."""
+
+    ttl: Duration | None
+    wait: Duration | None
+    min_hold: Duration | None
+    max_hold: Duration | None
+    until_commit: bool
+    using: str
+    on_lost: OnLost
+    fenced: bool | str
+    stuck_after: Duration | None
 
 
 def check_options(

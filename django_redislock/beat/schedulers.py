@@ -13,9 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import redis
-from celery.beat import SchedulingError
+from celery.beat import BeatLazyFunc
 from kombu.exceptions import OperationalError
 
+from ..api.tasks.celery import CeleryTask
+from ..api.tasks.requests import Request
+from ..api.tasks.rules import rules_of
 from ..exceptions import LockMisconfigured, LockUnavailable
 from ..utils.clock import monotonic
 from .ledger import Ledger
@@ -33,6 +36,7 @@ _LONGEST_RETRY_PAUSE = 8.0  # above _LONGEST_SLEEP, so a beat whose broker works
 # means that a clock was reset, which may be the server's.
 _SKEW_CORRECTED = (0.25, 10.0)
 _REMIND_EVERY = 60.0
+_BEATS_HEADERS = {"celery_beat_task", "periodic_task_name"}
 # redis-py's errors come from a result backend. kombu wraps the broker's.
 _TRANSIENT = (OperationalError, OSError, redis.ConnectionError, redis.TimeoutError)
 
@@ -171,10 +175,15 @@ class OncePerTickMixin:
             self._redis_outage.end()
         return min(sleep, _LONGEST_SLEEP, self.max_interval)
 
-    def apply_async(self, *args: Any, **kwargs: Any) -> Any:
+    def apply_async(
+        self, entry: Entry, producer: Any = None, advance: bool = True, **kwargs: Any
+    ) -> Any:
+        task = self.app.tasks.get(entry.task)
         try:
-            return super().apply_async(*args, **kwargs)  # type: ignore[misc]
-        except SchedulingError as error:
+            if task and rules_of(task.run):
+                return _enqueue_once(task, self.reserve(entry) if advance else entry, producer)  # type: ignore[attr-defined]
+            return super().apply_async(entry, producer, advance, **kwargs)  # type: ignore[misc]
+        except Exception as error:
             if self._sending and _is_transient(error):
                 raise _NotPublished(error) from error
             raise
@@ -274,12 +283,25 @@ class OncePerTickMixin:
         return skew if _SKEW_CORRECTED[0] < abs(skew) <= _SKEW_CORRECTED[1] else 0
 
 
-def _is_transient(error: SchedulingError) -> bool:
+def _enqueue_once(task: Any, entry: Entry, producer: Any) -> Any:
+    """So that ticks don't pile up behind a slow run or a stopped worker."""
+    args = [_evaluated(value) for value in entry.args or ()]
+    kwargs = {name: _evaluated(value) for name, value in (entry.kwargs or {}).items()}
+    headers = {**(entry.options.get("headers") or {}), "celery_beat_task": True}
+    options = {**entry.options, "headers": headers, "producer": producer}
+    request = Request(CeleryTask(task, **options), args, kwargs)
+    return request.make_for_beat(entry.name, has_headers=bool(headers.keys() - _BEATS_HEADERS))
+
+
+def _evaluated(value: object) -> object:
+    return value() if isinstance(value, BeatLazyFunc) else value
+
+
+def _is_transient(error: BaseException | None) -> bool:
     """Whether publishing failed for a reason outside the entry, so that a retry can work."""
-    cause = error.__context__
-    while cause and not isinstance(cause, _TRANSIENT):
-        cause = cause.__context__
-    return cause is not None
+    while error and not isinstance(error, _TRANSIENT):
+        error = error.__context__
+    return error is not None
 
 
 def record_name(name: Any) -> Any:

@@ -15,9 +15,9 @@ from ..support.waiting import wait_until
 
 
 class Program(subprocess.Popen):
-    def __init__(self, arguments, log, settings, code=None):
+    def __init__(self, arguments, log, settings, code, project):
         self.log = log
-        command = [sys.executable, "-m", "celery", "-A", "tests.beat.project", *arguments]
+        command = [sys.executable, "-m", "celery", "-A", project, *arguments]
         environment = program_environment(**settings)
         if code:
             environment["PYTHONPATH"] = os.pathsep.join([str(code), environment["PYTHONPATH"]])
@@ -61,10 +61,10 @@ class Site:
         self.client = Celery(broker=broker.url, set_as_current=False, fixups=[])
         cleanup.callback(self.client.close)
 
-    def start(self, *arguments, code=None, **settings):
+    def start(self, *arguments, code=None, project="tests.beat.project", **settings):
         """`code` is a folder with another release of the package."""
         log = self.folder / f"{arguments[0]}-{next(self._numbers)}.log"
-        program = Program(arguments, log, {**self.settings, **settings}, code)
+        program = Program(arguments, log, {**self.settings, **settings}, code, project)
         self._cleanup.callback(program.crash)
         return program
 

@@ -28,10 +28,11 @@ CRON_SPEED = 20  # a crontab's minute passes in 3 s
 
 app = Celery("shop")
 app.config_from_object("django.conf:settings", namespace="CELERY")
-app.conf.beat_schedule = {
+entries = {
     name: {"task": "periodic", "args": [name], "schedule": seconds or crontab()}
     for name, seconds in getattr(settings, "ENTRIES", {}).items()
 }
+app.conf.beat_schedule.update(entries)
 skew = timedelta(seconds=getattr(settings, "SKEW", 0))
 
 

@@ -3,13 +3,15 @@
 import json
 import time
 
+import pydantic
 from celery import shared_task
 from celery.signals import before_task_publish, task_received
 
-from django_redislock import current_lease, resume
+from django_redislock import LockUnavailable, current_lease, distributed_lock, resume
 from django_redislock.tasks import unique
 
-from ..support.board import board, report, work
+from ..support.board import await_go, board, report, work
+from .bodies import fails_when_told, record
 
 
 @shared_task(name="unique.gathers", max_retries=0)
@@ -55,3 +57,60 @@ def finish(results, token, name):
 @shared_task(name="unique.collect")
 def collect(results):
     return results
+
+
+@shared_task(max_retries=0)
+@distributed_lock("export:{tenant}", limit=2, on_busy="retry")
+def exports(tenant):
+    return work(tenant)
+
+
+@shared_task(max_retries=0)
+@unique("{row[id]}", delay=1, max_delay=3)
+def settles(row):
+    return record(row)
+
+
+@shared_task(max_retries=0)
+@fails_when_told
+@unique("{row[id]}", ttl=2)
+def records(row):
+    return record(row)
+
+
+@shared_task(bind=True, max_retries=1)
+@unique("{name}")
+def retries(self, name):
+    report("ran", retries=self.request.retries)
+    if not self.request.retries:
+        raise self.retry(countdown=3)
+
+
+class Order(pydantic.BaseModel):
+    id: int
+
+
+@shared_task(pydantic=True)
+@unique("order:{order[id]}")
+def places(order: Order):
+    return current_lease().name, order.id
+
+
+@shared_task
+@unique("{name}", wait=60)
+def waits(name):
+    return name
+
+
+@shared_task(autoretry_for=(LockUnavailable,), default_retry_delay=0.5, max_retries=20)
+def resumes(token):
+    report("resuming")
+    await_go("resume")
+    with resume(token) as lease:
+        return lease.name
+
+
+@shared_task(acks_late=True, reject_on_worker_lost=True)
+@distributed_lock("{name}", on_busy="skip", ttl=12)  # a pool takes seconds to notice a death
+def skips(name):
+    return work(name)

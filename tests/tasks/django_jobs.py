@@ -5,10 +5,11 @@ import asyncio
 import django
 import pytest
 
-from django_redislock import current_lease
+from django_redislock import current_lease, distributed_lock
 from django_redislock.tasks import unique
 
 from ..support.board import work
+from .bodies import fails_when_told, record
 
 PACKAGE = "django.tasks" if django.VERSION >= (6, 0) else "django_tasks"
 tasks = pytest.importorskip(PACKAGE)
@@ -36,3 +37,34 @@ def reindex(context, pk):
 async def areindex(pk):
     await asyncio.sleep(0)
     return current_lease().name
+
+
+@tasks.task
+@distributed_lock(lambda tenant: f"export:{tenant}", on_busy="retry")
+def export(tenant):
+    return current_lease().name
+
+
+@tasks.task
+@distributed_lock("export:{tenant}", on_busy="retry")
+async def aexport(tenant):
+    return current_lease().name
+
+
+@tasks.task
+@distributed_lock("export:{tenant}", limit=2, on_busy="retry")
+def exports(tenant):
+    return work(tenant)
+
+
+@tasks.task
+@unique("{row[id]}", delay=1, max_delay=3)
+def settles(row):
+    return record(row)
+
+
+@tasks.task
+@fails_when_told
+@unique("{row[id]}", ttl=2)
+def records(row):
+    return record(row)

@@ -1,5 +1,6 @@
 """What is particular to django.tasks, one step at a time."""
 
+from datetime import timedelta
 from importlib import import_module
 
 import pytest
@@ -9,7 +10,7 @@ from django_redislock import InvalidLock, LockBusy, list_locks
 from django_redislock.tasks import enqueue_once
 from django_redislock.testing import held_elsewhere
 
-from .django_jobs import PACKAGE, areindex, gathers, reindex, tasks
+from .django_jobs import PACKAGE, aexport, areindex, export, gathers, reindex, tasks
 
 signals = import_module(f"{PACKAGE}.signals")
 either_task = pytest.mark.parametrize("task", [reindex, areindex], ids=["sync", "async"])
@@ -50,11 +51,38 @@ def test_a_busy_run_comes_back_by_its_own_backend_queue_and_priority(task):
     [again] = queued("dummy")
     assert (again.task.queue_name, again.task.priority, again.args) == ("search", 5, [7])
     assert again.task.run_after > before
-    assert again.kwargs == {
-        "_redislock": {"mark": f"reindex:7#queued:{task.module_path}", "prefix": ""}
-    }
+    mark = f"reindex:7#queued:{task.module_path}"
+    note = {"mark": mark, "prefix": "", "names": ["reindex:7"], "returns": 1}
+    assert again.kwargs == {"_redislock": note}
     assert run_next("dummy") == "reindex:7"
     assert list_locks() == []
+
+
+@pytest.mark.parametrize("task", [export, aexport], ids=["sync", "async"])
+def test_on_busy_retry_sends_a_task_again(task):
+    task.using(backend="dummy").enqueue("acme")
+    with held_elsewhere("export:acme"):
+        assert run_next("dummy") is None
+    assert queued("dummy")[0].task.run_after
+    assert run_next("dummy") == "export:acme"
+
+
+@pytest.mark.parametrize(
+    ("hours", "sent"),
+    [
+        ([24, 0, 0, 24], [24, 0]),
+        ([0, 24, 24, 0], [0, 24]),
+        ([24, 1, 1], [24, 1]),
+        ([1, 24], [1, 24]),
+    ],
+)
+def test_a_run_stands_in_only_for_requests_for_its_own_time(hours, sent):
+    now = timezone.now()
+    for later in hours:
+        run_after = now + timedelta(hours=later) if later else None
+        enqueue_once(reindex.using(backend="dummy", run_after=run_after), 7)
+    times = [result.task.run_after or now for result in queued("dummy")]
+    assert [round((time - now) / timedelta(hours=1), 3) for time in times] == sent
 
 
 def test_a_backend_that_cannot_defer_gets_a_busy_run_back_and_refuses_a_delay():
@@ -82,7 +110,7 @@ def test_the_immediate_backend_runs_it_in_the_caller(task, cleanup):
 
     signals.task_finished.connect(receiver)
     cleanup.callback(signals.task_finished.disconnect, receiver)
-    enqueue_once(task, 7)
+    assert enqueue_once(task, 7).return_value == "reindex:7"
     with held_elsewhere("reindex:7"):
         enqueue_once(task, 7)
     free, busy = results

@@ -9,7 +9,10 @@ from django_redislock.backends import get_backend
 from django_redislock.tasks import enqueue_once, unique
 
 from ..support.broker import Queue
+from ..support.children import OtherRelease
+from ..support.releases import release
 from ..support.waiting import wait_until
+from . import previous_release
 
 MARK = "reindex#queued:reindex"
 
@@ -50,7 +53,7 @@ def test_a_request_waits_to_see_whether_another_is_published(
     queue, reindex, spawn, threads, monkeypatch, ending, messages
 ):
     if ending != "die":
-        monkeypatch.setattr("django_redislock.api.unique.marks._PUBLISH_TAKES", 60)
+        monkeypatch.setattr("django_redislock.api.tasks.marks._PUBLISH_TAKES", 60)
     sender = spawn(slow_sender, "before_publish")
     sender.recv()
     asked, exchange = threading.Event(), get_backend().exchange
@@ -130,3 +133,13 @@ def test_a_body_does_not_start_while_its_mark_may_stand(queue, reindex, monkeypa
         assert isinstance(queue.run_next(), LockUnavailable)
     assert [lock.name for lock in list_locks()] == [MARK]
     assert queue.run_next() == "ran"
+
+
+@pytest.mark.slow
+def test_a_worker_of_the_previous_release_runs_our_message(queue, reindex, cleanup):
+    enqueue_once(reindex)
+    message = {key: queue[0][key] for key in ("id", "name", "args", "kwargs", "headers", "retries")}
+    worker = OtherRelease(release("0.2"), previous_release.run, message)
+    cleanup.callback(worker.kill)
+    assert worker.recv() == "ran"
+    assert list_locks() == []

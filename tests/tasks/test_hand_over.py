@@ -1,16 +1,19 @@
 """Passing a lock to another process with `hand_over()` and `resume()`."""
 
 import asyncio
+import contextlib
 import json
+from concurrent import futures
 
 import pytest
 from django.core.cache import cache
-from django.db import transaction
+from django.db import OperationalError, connection, transaction
 
 from django_redislock import (
     InvalidLock,
     LockBusy,
     LockLost,
+    LockUnavailable,
     aresume,
     current_lease,
     distributed_lock,
@@ -20,6 +23,7 @@ from django_redislock import (
     resume,
 )
 from django_redislock.api import handover
+from django_redislock.backends.messages import TIMEOUT
 from django_redislock.testing import fake_locks, lose_lease
 
 from ..support.locks import is_free, leftovers, waiters
@@ -158,6 +162,34 @@ class TestInATransaction:
             transaction.set_rollback(not commit)
         assert receiver.recv() == ("resumed" if commit else "lost")
 
+    def test_an_eager_task_resumes_it_in_its_senders_transaction(self, lock, queue):
+        queue.app.conf.update(task_always_eager=True, task_eager_propagates=True)
+
+        @queue.task(name="import")
+        def run_import(token):
+            with resume(token) as lease:
+                return lease.name
+
+        with transaction.atomic():
+            with lock() as lease:
+                token = lease.hand_over(within=20)
+            assert run_import.delay(token).result == lease.name
+            assert get_lock("a")
+        assert list_locks() == []
+        with pytest.raises(LockLost):
+            resume(token)
+
+    def test_a_token_outlives_a_failure_of_the_fences_database(self):
+        def drop(*args):
+            raise OperationalError("server closed the connection unexpectedly")
+
+        token = distributed_lock("a", fenced=True).acquire().hand_over(within=60)
+        with connection.execute_wrapper(drop), pytest.raises(OperationalError):
+            resume(token)
+        assert get_lock("a").holders[0].in_transit
+        resume(token).release()
+        assert list_locks() == []
+
     def test_a_receiver_that_gives_up_on_the_commit_can_try_again(self, threads):
         with transaction.atomic():
             token = distributed_lock("a").acquire().hand_over(within=1.5)
@@ -207,3 +239,28 @@ def test_a_living_sender_puts_the_lock_back_after_a_flush_but_only_until_it_is_r
     receiver.recv()
     cache.clear()
     assert is_free()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", ["a", ["a", "b"]])
+def test_a_token_outlives_a_stall_of_redis(server, threads, names):
+    def try_to_resume():
+        with contextlib.suppress(LockUnavailable):
+            return resume(token)
+
+    token = distributed_lock(names).acquire().hand_over(within=60)
+    server.freeze()
+    first_try = threads.submit(try_to_resume)
+    futures.wait([first_try], 3 * TIMEOUT)
+    server.thaw()
+    (first_try.result() or wait_until(try_to_resume)).release()
+    wait_until(lambda: list_locks() == [])
+
+
+def test_a_token_outlives_the_eviction_of_the_registry(server, spawn):
+    sender = spawn(send)
+    token = sender.recv()
+    sender.kill()
+    server.client.delete("lock:")
+    resume(token).release()
+    assert list_locks() == []

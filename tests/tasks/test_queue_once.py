@@ -1,15 +1,25 @@
 """`@unique` and `enqueue_once()` with Celery, one step at a time."""
 
 import asyncio
+import contextlib
 import functools
+import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
+import celery
+import kombu
+import pydantic
 import pytest
+from celery import Celery
+from celery.app.trace import build_tracer
+from django.contrib.auth.models import User
 from django.core.management import call_command
-from django.db import transaction
+from django.db import OperationalError, transaction
 from django.test import TestCase
+from kombu.exceptions import EncodeError
 
 from django_redislock import (
     InvalidLock,
@@ -22,6 +32,8 @@ from django_redislock import (
     list_locks,
     signals,
 )
+from django_redislock.api.tasks.marks import Mark
+from django_redislock.api.tasks.rules import rules_of
 from django_redislock.backends import get_backend
 from django_redislock.core.process import keeper_of
 from django_redislock.tasks import aenqueue_once, enqueue_once, unique
@@ -32,6 +44,10 @@ from ..support.waiting import wait_until
 
 MARK = "reindex:7#queued:reindex"
 tenant = ""
+
+
+class Order(pydantic.BaseModel):
+    id: int
 
 
 def current_tenant():
@@ -130,7 +146,8 @@ def test_the_stored_format(queue, define, server):
     enqueue_once(define(["b:{pk}", "a"], name="both"), 7)
     several = "a+b6dd896e20f597dd67db5817ab36b120#queued:both"
     assert sorted(server.client.keys("lock:?*")) == [f"lock:{n}".encode() for n in (several, MARK)]
-    assert queue[0]["headers"] == {"_redislock": {"mark": MARK, "prefix": ""}}
+    note = {"mark": MARK, "prefix": "", "names": ["reindex:7"]}
+    assert queue[0]["headers"] == {"_redislock": note}
     [holder] = get_lock(MARK).holders
     assert (holder.label, holder.in_transit) == ("request for reindex", True)
     assert server.client.hget("lock:", f"ticket {holder.id}").endswith(b'"queued"]')
@@ -144,18 +161,41 @@ def test_tasks_that_share_a_lock_do_not_stand_in_for_each_other(queue, define):
     assert [message["name"] for message in queue] == ["reindex", "purge"]
 
 
-def test_a_run_removes_its_mark_though_it_works_out_another_name(queue, define):
+def test_a_run_has_the_name_that_its_sender_worked_out(queue, define):
     names = iter(["before", "after"])
     enqueue_once(define(lambda pk: next(names)), 7)
-    assert queue.run_next() == "after"
+    assert queue.run_next() == "before"
     assert list_locks() == []
 
 
-def test_a_run_that_fails_before_its_body_removes_its_mark(queue, define):
-    names = iter(["before", ""])
-    enqueue_once(define(lambda pk: next(names)), 7)
-    assert isinstance(queue.run_next(), InvalidLock)
+def test_a_worker_makes_the_names_that_are_too_many_for_a_header(queue, define):
+    reindex = define(lambda pk: [f"row:{pk}:{n}" for n in range(500)], body=lambda: "ran")
+    enqueue_once(reindex, 7)
+    assert queue[0]["headers"]["_redislock"].keys() == {"mark", "prefix"}
+    assert queue.run_next() == "ran"
     assert list_locks() == []
+
+
+@pytest.mark.parametrize("ending", ["raises", "returns", "hook", "expires"])
+def test_any_end_before_the_body_removes_the_mark(queue, ending):
+    def refuse(*args, **kwargs):
+        if ending != "returns":
+            raise OperationalError
+
+    hooks = {"before_start": refuse} if ending == "hook" else {}
+    outer = functools.wraps(unique("reindex")(lambda: None))(lambda: refuse())
+    reindex = queue.task(name="reindex", **hooks)(outer)
+    enqueue_once(reindex)
+    (queue.expire if ending == "expires" else queue.run)(queue.pop())
+    assert list_locks() == []
+    assert enqueue_once(reindex)
+
+
+def test_it_returns_the_queues_result_only_for_a_message_that_it_sent(queue, define):
+    reindex = define()
+    results = [enqueue_once(reindex, 7), asyncio.run(aenqueue_once(reindex, 8))]
+    assert [result.id for result in results] == [message["id"] for message in queue]
+    assert enqueue_once(reindex, 7) is None
 
 
 def test_a_lock_with_the_name_of_a_mark_is_left_alone(queue, define):
@@ -195,11 +235,163 @@ def test_min_hold_spaces_the_runs(queue, define):
 
 
 def test_errors_of_the_body_are_its_own(queue, define):
+    def loses_another():
+        with distributed_lock("third"):
+            lose_lease()
+
     enqueue_once(define(body=distributed_lock("other", wait=0).acquire), 7)
-    enqueue_once(define(body=lose_lease, name="loses"), 7)
+    enqueue_once(define(body=loses_another, name="loses"), 7)
     with held_elsewhere("other"):
         assert [type(queue.run_next()) for _ in range(2)] == [LockBusy, LockLost]
     assert not queue
+
+
+class TestALostLock:
+    @pytest.mark.parametrize("send", [enqueue_once, lambda task, *args: task.delay(*args)])
+    def test_the_run_is_queued_again_with_the_arguments_that_it_was_given(self, queue, send):
+        @queue.task(max_retries=0)
+        @unique("drain")
+        def drain(items):
+            done = items.pop()
+            if not losses:
+                losses.append(lose_lease())
+            return done
+
+        losses = []
+        send(drain, [1, 2])
+        assert isinstance(queue.run_next(), LockLost)
+        assert enqueue_once(drain, [3]) is None
+        assert (queue.run_next(), list(queue), list_locks()) == (2, [], [])
+
+    @pytest.mark.django_db(transaction=True)
+    def test_also_where_a_transaction_encloses_the_lock(self, queue):
+        task = queue.task(name="atomic")(transaction.atomic(unique("a")(lambda: lose_lease())))
+        enqueue_once(task)
+        assert isinstance(queue.run_next(), LockLost)
+        assert len(queue) == 1
+
+    def test_a_run_that_always_loses_it_fails_in_the_end(self, queue, define):
+        enqueue_once(define(body=lose_lease), 7)
+        assert [type(queue.run_next()) for _ in range(6)] == [LockLost] * 6
+        assert (list(queue), list_locks()) == ([], [])
+
+    def test_a_run_that_outlasts_max_hold_fails_at_once(self, queue, define):
+        enqueue_once(define(body=lambda: wait_until(lambda: current_lease().lost), max_hold=0.1), 7)
+        assert isinstance(queue.run_next(), LockLost)
+        assert not queue
+
+
+class TestRetries:
+    @pytest.mark.parametrize("task", [{}, {"autoretry_for": (OSError,)}], ids=["own", "auto"])
+    def test_requests_wait_for_a_retry(self, queue, define, task):
+        def body():
+            raise OSError if task else reindex.retry(countdown=15)
+
+        reindex = define(body=body, task={**task, "max_retries": 1})
+        for _ in range(10):
+            if enqueue_once(reindex, 7):
+                queue.run(queue.pop())
+        assert [message["retries"] for message in queue] == [1]
+        queue.run_next()
+        assert (list(queue), list_locks()) == ([], [])
+
+    def test_requests_during_failing_runs_leave_no_trail_of_retries(self, queue, define):
+        def body():
+            enqueue_once(reindex, 7)
+            reindex.retry(countdown=15)
+
+        reindex = define(body=body)
+        enqueue_once(reindex, 7)
+        for _ in range(10):
+            if first_tries := [message for message in queue if not message["retries"]]:
+                queue.remove(first_tries[0])
+                queue.run(first_tries[0])
+        assert [message["retries"] for message in queue] == [1, 1]
+
+    def test_a_request_does_not_wait_for_a_distant_retry(self, queue, define):
+        reindex = define(body=lambda: reindex.retry(countdown=3600))
+        enqueue_once(reindex, 7)
+        queue.run_next()
+        assert enqueue_once(reindex, 7)
+
+    def test_a_retry_that_cannot_be_sent_leaves_no_mark(self, queue, define):
+        reindex = define(body=lambda: reindex.retry(countdown=15))
+        enqueue_once(reindex, 7)
+        queue.before_publish = lambda: 1 / 0
+        queue.run_next()
+        assert (list(queue), list_locks()) == ([], [])
+
+
+@pytest.mark.usefixtures("any_backend")
+class TestMaxDelay:
+    def test_a_request_moves_the_run_and_sends_nothing(self, queue, define):
+        reindex = define(delay=30, max_delay=100)
+        enqueue_once(reindex, 7)
+        [first] = get_lock(MARK).holders
+        wait_until(lambda: get_lock(MARK).holders[0].renewed_ago > 0.2)
+        assert enqueue_once(reindex, 7) is None
+        [moved] = get_lock(MARK).holders
+        assert (moved.in_transit, moved.id != first.id) == (True, True)
+        assert moved.expires_in < first.expires_in - 0.15  # or a lost message would never lapse
+        assert [message["countdown"] for message in queue] == [30]
+        queue.run_next()
+        assert [25 < message["countdown"] < 30.1 for message in queue] == [True]
+        assert get_lock(MARK).holders[0].id == moved.id
+
+    def test_the_run_starts_after_the_last_request(self, queue, define):
+        reindex = define(body=time.monotonic, delay=0.2, max_delay=100)
+        for _ in range(3):
+            last_request = time.monotonic()
+            enqueue_once(reindex, 7)
+            time.sleep(0.04)
+        assert queue.run_next() >= last_request + 0.2
+        assert (list(queue), list_locks()) == ([], [])
+
+    def test_endless_requests_do_not_put_it_off_for_ever(self, queue, define):
+        reindex = define(body=time.monotonic, delay=0.6, max_delay=0.9)
+        first_request = time.monotonic()
+
+        def request_and_try():
+            enqueue_once(reindex, 7)
+            return isinstance(started := queue.run_next(), float) and started
+
+        assert wait_until(request_and_try, pause=0.02) > first_request + 0.8
+
+
+def test_a_run_removes_a_mark_that_a_request_has_just_replaced(queue, define, monkeypatch):
+    reindex, backend = define(), get_backend()
+    enqueue_once(reindex, 7)
+
+    def replace_it_first(*args):
+        monkeypatch.undo()
+        Mark(MARK, "reindex", rules_of(reindex.run)).publish_again(lambda: None, 30)
+        return backend.force_release(*args)
+
+    monkeypatch.setattr(backend, "force_release", replace_it_first)
+    assert queue.run_next() == "reindex:7"
+    assert list_locks() == []
+
+
+@pytest.mark.parametrize("delay", [0, 0.3])
+def test_a_short_countdown_is_sent_to_a_quorum_queue(delay, cleanup):
+    port = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+    app = Celery(broker=f"amqp://127.0.0.1:{port}", fixups=[], set_as_current=False)
+    exchange = kombu.Exchange("tasks", type="topic")
+    quorum = kombu.Queue("celery", exchange, "celery", queue_arguments={"x-queue-type": "quorum"})
+    app.conf.task_queues = [quorum]
+
+    @app.task(name="a", shared=False, ignore_result=True)
+    @unique("a", delay=delay)
+    def task():
+        pass
+
+    with mock.patch.object(kombu.Producer, "publish") as publish:
+        enqueue_once(task)
+        with held_elsewhere("a"):
+            traced = build_tracer("a", task, app=app)("id", (), {}, {"id": "id", "headers": {}})
+    assert traced.info.state == "RETRY"
+    assert publish.call_count == 2
+    assert publish.call_args.kwargs["exchange"].name == "celery_delayed_27"
 
 
 def test_a_call_from_the_body_does_not_send_the_message_again(queue, define):
@@ -308,6 +500,59 @@ class TestTransactions:
         enqueue_once(reindex, 7)
         assert len(queue) == 1
 
+    def test_the_arguments_are_those_at_the_call(self, queue, define):
+        reindex, row = define("reindex:{pk[id]}"), {}
+        with transaction.atomic():
+            for row["id"] in (1, 2, 3):
+                assert enqueue_once(reindex, row) is None
+        assert [message["args"][0]["id"] for message in queue] == [1, 2, 3]
+
+    def test_an_argument_that_cannot_be_sent_is_refused_at_the_call(self, queue, define):
+        reindex = define("reindex")
+        with transaction.atomic():
+            with pytest.raises(EncodeError):
+                enqueue_once(reindex, object())
+            enqueue_once(reindex, 7)
+        assert [message["args"] for message in queue] == [(7,)]
+
+    def test_a_model_is_sent_as_celery_would_send_it(self, queue):
+        def place(order: Order):
+            return order.id
+
+        task = queue.task(pydantic=True)(unique("order:{order.id}")(place))
+        dumps_models = celery.VERSION >= (5, 7)
+        with contextlib.nullcontext() if dumps_models else pytest.raises(EncodeError):
+            with transaction.atomic():
+                enqueue_once(task, Order(id=7))
+            assert queue.run_next() == 7
+
+    def test_a_failed_publish_is_raised_and_drops_no_other(self, queue, define):
+        reindex = define()
+        queue.before_publish = mock.Mock(side_effect=[ConnectionError, None, OSError, None])
+        with pytest.raises(ConnectionError), transaction.atomic():
+            for pk in range(4):
+                enqueue_once(reindex, pk)
+            with transaction.atomic():
+                enqueue_once(reindex, 4)
+                transaction.set_rollback(True)
+        assert [message["args"] for message in queue] == [(1,), (3,)]
+
+    def test_a_tenant_that_cannot_be_restored_stops_the_commit(self, queue, define, monkeypatch):
+        with fake_locks(NAMESPACE=f"{__name__}.current_tenant"):
+            with pytest.raises(InvalidLock, match="under the tenant 'acme:'"), transaction.atomic():
+                User.objects.create(username="written")
+                with monkeypatch.context() as patch:
+                    patch.setattr(f"{__name__}.tenant", "acme")
+                    enqueue_once(define(), 7)
+        assert (list(queue), User.objects.count()) == ([], 0)
+
+    def test_an_eager_run_takes_a_lock_that_its_senders_transaction_keeps(self, queue, define):
+        queue.app.conf.update(task_always_eager=True, task_eager_propagates=True)
+        runs = []
+        with transaction.atomic(), distributed_lock("reindex:7"):
+            enqueue_once(define(body=lambda: runs.append(1), wait=0), 7)
+        assert runs == [1]
+
     def test_a_wrong_call_is_refused_before_the_commit(self, define):
         with transaction.atomic(), pytest.raises(TypeError, match="colour"):
             enqueue_once(define(), 7, colour="red")
@@ -352,10 +597,15 @@ def test_mistakes_are_explained(queue, define):
         "not a Signature": lambda: enqueue_once(task.s(7)),
         "not a parameter": lambda: define("{id}"),
         "delay must be": lambda: unique("a", delay=-1),
+        "needs a delay": lambda: unique("a", max_delay=5),
+        "no longer than it": lambda: unique("a", delay=6, max_delay=5),
+        "has one @unique": lambda: unique("a")(unique("b")(lambda: 1)),
         "expires must be": lambda: unique("a", expires=0),
     }.items():
         with pytest.raises(InvalidLock, match=words):
             mistake()
+    with pytest.raises(TypeError, match="'limit'"):
+        unique("a", limit=2)
 
 
 def test_no_queue_is_imported_unless_it_is_used():

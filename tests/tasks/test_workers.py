@@ -6,9 +6,11 @@ import itertools
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 
 import pytest
 from celery import Celery, chord
@@ -17,22 +19,34 @@ from django.conf import settings
 from django.core.cache import cache
 from django.db import transaction
 from django.test import override_settings
+from django.utils import timezone
+from kombu.exceptions import EncodeError
 
-from django_redislock import distributed_lock, get_lock, list_locks
+from django_redislock import distributed_lock, force_release, get_lock, list_locks
+from django_redislock.api.tasks.celery import CeleryTask
+from django_redislock.api.tasks.requests import Request
+from django_redislock.backends.messages import TIMEOUT
 from django_redislock.tasks import enqueue_once
 
 from ..beat.programs import Site
-from ..support.children import program_environment
+from ..support.children import OtherRelease, program_environment
 from ..support.databases import sqlite
 from ..support.locks import is_free
 from ..support.postgres import create_tables, default_database
+from ..support.releases import release
 from ..support.servers import RedisServer, cache_settings
 from ..support.waiting import wait_until
-from . import celery_jobs
+from . import celery_jobs, previous_release
+
+pytestmark = pytest.mark.slow
 
 REQUESTS = int(os.environ.get("TASK_REQUESTS", "200"))
 NAMES = [f"name:{number}" for number in range(10)]
 SENDERS = 4
+DJANGO_TASKS = {
+    "INSTALLED_APPS": ["django_redislock", "django_tasks_db"],
+    "TASKS": {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}},
+}
 
 
 class Unsubscribed(RedisBackend):
@@ -65,7 +79,8 @@ def running_site(tmp_path_factory):
 @pytest.fixture
 def site(running_site, use_redis, cleanup):
     use_redis(running_site.server.url)
-    running_site.broker.client.delete("began a", "ended a", "go a")
+    for pattern in ("began *", "ended *", "go *", "ran", "failed", "resuming"):
+        running_site.broker.client.delete("none", *running_site.broker.client.keys(pattern))
     url = running_site.broker.url
     cleanup.callback(Celery(broker="memory://", fixups=[]).set_current)
     app = Celery(broker=url, backend=f"{__name__}:Unsubscribed+{url}", fixups=[])
@@ -73,41 +88,62 @@ def site(running_site, use_redis, cleanup):
     return running_site
 
 
+@pytest.fixture(scope="module")
+def django_workers(running_site, django_db_blocker):
+    """Two of them. Gives their database."""
+    with contextlib.ExitStack() as cleanup:
+        entry = cleanup.enter_context(sqlite())
+        entry["OPTIONS"]["transaction_mode"] = "EXCLUSIVE"
+        with override_settings(**DJANGO_TASKS), django_db_blocker.unblock():
+            from django_tasks_db.models import DBTaskResult
+
+            create_tables(entry, DBTaskResult)
+        environment = program_environment(
+            **DJANGO_TASKS,
+            DATABASES={"default": entry},
+            CACHES=cache_settings(running_site.server.url),
+            REDISLOCK={},
+            CELERY_BROKER_URL=running_site.broker.url,
+        )
+        command = [sys.executable, "-m", "django", "db_worker", "--interval=0.1", "--no-reload"]
+        for _ in range(2):
+            worker = subprocess.Popen(
+                [*command, "--no-startup-delay", "--skip-checks"], env=environment
+            )
+            cleanup.enter_context(worker)
+            cleanup.callback(worker.kill)
+        yield entry
+
+
 @pytest.fixture(params=["celery", "django"])
-def gathers(request, site, settings, cleanup, django_db_blocker):
-    """A task with a delay, and two workers for it."""
+def jobs(request, site, settings, cleanup, django_db_blocker):
+    """The same tasks on each queue, with two workers, and a database for transactions."""
+    cleanup.enter_context(django_db_blocker.unblock())
     if request.param == "celery":
-        return celery_jobs.gathers
+        cleanup.enter_context(default_database(cleanup.enter_context(sqlite())))
+        return celery_jobs
     from . import django_jobs
 
-    entry = cleanup.enter_context(sqlite())
-    entry["OPTIONS"]["transaction_mode"] = "EXCLUSIVE"
-    settings.INSTALLED_APPS = ["django_redislock", "django_tasks_db"]
-    settings.TASKS = {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}}
-    from django_tasks_db.models import DBTaskResult
+    cleanup.enter_context(default_database(request.getfixturevalue("django_workers")))
+    for name, value in DJANGO_TASKS.items():
+        setattr(settings, name, value)
+    return django_jobs
 
-    cleanup.enter_context(django_db_blocker.unblock())
-    create_tables(entry, DBTaskResult)
-    cleanup.enter_context(default_database(entry))
-    environment = program_environment(
-        INSTALLED_APPS=settings.INSTALLED_APPS,
-        TASKS=settings.TASKS,
-        DATABASES={"default": entry},
-        CELERY_BROKER_URL=site.broker.url,
-    )
-    command = ["db_worker", "--interval=0.1", "--no-reload", "--no-startup-delay", "--skip-checks"]
-    for _ in range(2):
-        worker = subprocess.Popen([sys.executable, "-m", "django", *command], env=environment)
-        cleanup.enter_context(worker)
-        cleanup.callback(worker.kill)
-    return django_jobs.gathers
+
+def send(task, *args):
+    return task.enqueue(*args) if hasattr(task, "enqueue") else task.delay(*args)
+
+
+def await_rest(site, task):
+    wait_until(lambda: is_drained(site, task) and not list_locks(), 60, pause=0.05)
 
 
 def mark_of(name):
     return next((lock.holders[0] for lock in list_locks(f"{name}#queued:*")), None)
 
 
-def test_a_burst_makes_one_run_and_another_in_mid_run_makes_one_more(site, gathers):
+def test_a_burst_makes_one_run_and_another_in_mid_run_makes_one_more(site, jobs):
+    gathers = jobs.gathers
     with distributed_lock("a"):  # or on a slow machine, the run would start in mid-burst
         first_request = time.monotonic()
         for _ in range(100):
@@ -133,8 +169,181 @@ def is_drained(site, task=None):
     if hasattr(task, "enqueue"):
         from django_tasks_db.models import DBTaskResult
 
-        return not DBTaskResult.objects.exclude(status="SUCCESSFUL").exists()
+        return not DBTaskResult.objects.filter(status__in=["READY", "RUNNING"]).exists()
     return not site.broker.client.exists("celery", "unacked")
+
+
+def test_tasks_beyond_a_limit_come_back_until_each_has_run(site, jobs):
+    with distributed_lock("export:acme", limit=2):
+        for _ in range(3):
+            send(jobs.exports, "acme")
+        site.await_events("began acme")
+        # So the other worker has turned both of the others away, and is free.
+        enqueue_once(jobs.records, {"id": "other"})
+        site.await_events("ran")
+        assert len(site.events("began acme")) == 1
+    for _ in range(3):
+        site.let_go("acme")
+    await_rest(site, jobs.exports)
+    assert len(site.await_events("ended acme", 3)) == 3
+
+
+def test_a_burst_gives_one_run_after_its_last_request(site, jobs):
+    with distributed_lock("a"):  # or on a slow machine, the run could start in mid-burst
+        results = []
+        for _ in range(6):
+            time.sleep(0.2 if results else 0)
+            last_request = time.monotonic()
+            results.append(enqueue_once(jobs.settles, {"id": "a"}))
+            if len(results) == 1:
+                first_request = last_request
+    [run] = site.await_events("ran")
+    assert run["at"] > min(last_request + 1, first_request + 2.9)
+    assert [bool(result and result.id) for result in results] == [True] + [False] * 5
+    await_rest(site, jobs.settles)
+    assert len(site.events("ran")) == 1
+
+
+def test_requests_without_end_give_a_run_at_max_delay(site, jobs):
+    wait_until(lambda: enqueue_once(jobs.settles, {"id": "a"}) and site.events("ran"), pause=0.2)
+    await_rest(site, jobs.settles)
+
+
+def test_a_run_that_loses_its_lock_in_an_outage_runs_again(site, jobs):
+    enqueue_once(jobs.records, {"id": "a", "stays": True})
+    site.await_events("began a")
+    site.server.kill()
+    try:
+        time.sleep(2.1)  # its ttl
+        site.let_go("a")
+        site.await_events("ended a")
+    finally:
+        site.server.start()
+    site.let_go("a")
+    site.await_events("ended a", 2)
+    await_rest(site, jobs.records)
+
+
+def test_after_a_failure_before_the_body_the_next_request_runs(site, jobs):
+    site.broker.client.set("fail once", "")
+    enqueue_once(jobs.records, {"id": "a"})
+    site.await_events("failed")
+    await_rest(site, jobs.records)
+    assert enqueue_once(jobs.records, {"id": "a"})
+    site.await_events("ran")
+
+
+def test_requests_in_a_transaction_are_read_at_their_calls(site, jobs):
+    row = {}
+    with transaction.atomic():
+        with pytest.raises((EncodeError, TypeError)):
+            enqueue_once(jobs.records, {"id": "bad", "file": object()})
+        for row["id"] in (1, 2, 3):
+            enqueue_once(jobs.records, row)
+    runs = site.await_events("ran", 3)
+    assert sorted((run["id"], run["lock"]) for run in runs) == [(1, "1"), (2, "2"), (3, "3")]
+
+
+@pytest.mark.parametrize("jobs", ["django"], indirect=True)
+def test_a_run_for_tomorrow_does_not_stand_in_for_today(site, jobs):
+    from django_tasks_db.models import DBTaskResult
+
+    tomorrow = jobs.records.using(run_after=timezone.now() + timedelta(days=1))
+    waiting = enqueue_once(tomorrow, {"id": "a"})
+    enqueue_once(jobs.records, {"id": "a"})
+    site.await_events("ran")
+    assert DBTaskResult.objects.filter(id=waiting.id, status="READY").delete()[0] == 1
+    assert force_release(f"a#queued:{tomorrow.module_path}@later")
+
+
+def test_requests_wait_for_a_retry(site):
+    first = enqueue_once(celery_jobs.retries, "a")
+    wait_until(lambda: (mark := mark_of("a")) and first.id in mark.label and mark.in_transit)
+    assert not any(enqueue_once(celery_jobs.retries, "a") for _ in range(9))
+    await_rest(site, celery_jobs.retries)
+    assert [run["retries"] for run in site.await_events("ran", 2)] == [0, 1]
+
+
+def test_an_argument_that_becomes_a_model_keeps_its_name(site):
+    assert site.outcome(enqueue_once(celery_jobs.places, {"id": 7})) == ["order:7", 7]
+
+
+@pytest.mark.parametrize("ending", ["expired", "killed"])
+def test_a_message_that_ends_in_the_workers_main_process_leaves_no_mark(site, ending):
+    with distributed_lock("a"):
+        if ending == "expired":
+            Request(CeleryTask(celery_jobs.waits, expires=-1), ["a"], {}).make()
+        else:
+            enqueue_once(celery_jobs.waits, "a")
+            [waiter] = wait_until(lambda: get_lock("a").queue)
+            os.kill(waiter.pid, signal.SIGKILL)
+        wait_until(lambda: not mark_of("a"), 60, pause=0.05)
+    assert site.outcome(enqueue_once(celery_jobs.waits, "a")) == "a"
+
+
+def test_a_killed_task_that_is_delivered_again_is_not_skipped_for_its_own_lock(site):
+    result = celery_jobs.skips.delay("a")
+    [killed] = site.await_events("began a")
+    os.kill(killed["pid"], signal.SIGKILL)
+    site.await_events("began a", 2)
+    site.let_go("a")
+    assert site.outcome(result) == "a"
+
+
+def test_ticks_do_not_pile_up_behind_a_slow_run(site):
+    entry = {
+        "task": celery_jobs.records.name,
+        "args": [{"id": "a", "stays": True}],
+        "schedule": 0.1,
+    }
+    beat = site.start(
+        "beat",
+        CELERY_BEAT_SCHEDULER="django_redislock.beat.PersistentScheduler",
+        CELERY_BEAT_SCHEDULE={"slow": entry},
+    )
+    site.await_events("began a")
+    wait_until(lambda: beat.log.read_text().count("Sending due task") > 12, 60, pause=0.1)
+    beat.terminate()
+    beat.wait(60)
+    for _ in range(12):
+        site.let_go("a")
+    await_rest(site, celery_jobs.records)
+    assert len(site.events("ended a")) == 2
+
+
+@pytest.mark.parametrize("fault", ["stall", "eviction"])
+def test_a_token_outlives_a_fault_of_redis(site, spawn, fault):
+    sender = spawn(previous_release.hand_over)
+    token = sender.recv()
+    sender.kill()
+    result = celery_jobs.resumes.delay(token)
+    site.await_events("resuming")
+    if fault == "eviction":
+        site.server.client.delete("lock:")
+    else:
+        site.server.freeze()
+        try:
+            site.let_go("resume")
+            time.sleep(3 * TIMEOUT)  # so that its request, and the repeat, go unanswered
+        finally:
+            site.server.thaw()
+    for _ in range(20):
+        site.let_go("resume")
+    assert site.outcome(result) == "a"
+
+
+def test_a_message_a_mark_and_a_token_of_the_previous_release_work(site, cleanup):
+    with distributed_lock("b"):
+        old = OtherRelease(release("0.2"), previous_release.send, site.broker.url)
+        cleanup.callback(old.kill)
+        token = old.recv()
+        assert enqueue_once(celery_jobs.gathers, "b") is None
+    site.let_go("b")
+    site.await_events("ended b")
+    site.let_go("resume")
+    assert site.outcome(celery_jobs.resumes.delay(token)) == "a"
+    await_rest(site, celery_jobs.gathers)
+    assert len(site.events("began b")) == 1
 
 
 def test_a_run_that_comes_back_keeps_its_place_in_a_chain_and_a_chord(site):

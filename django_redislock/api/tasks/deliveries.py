@@ -1,0 +1,174 @@
+"""One message's stay in a worker, from the queue's signal that it starts to the one that it ends.
+
+Other decorators, and the queue's own hooks, can end a run before our wrapper is reached, and a
+transaction can fail after it has returned. So it is the delivery that answers for the message's
+mark and for sending it again, and the wrapper only tells it what has happened.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import logging
+import time
+from collections.abc import Iterator
+
+from ...exceptions import LockError
+from ...utils.clock import monotonic
+from ...utils.context import context_variable
+from ..call import LockedFunction
+from ..lease import Lease, state_of
+from .marks import Mark
+from .messages import Args, Kwargs, Message, Note
+from .rules import Rules, rules_of
+
+logger = logging.getLogger("django_redislock")
+
+PAUSE_IN_OUTAGE = 2.0
+_MOST_LOSSES = 5  # a body that loses its lock every time is itself the cause
+_LONGEST_RETRY = 600  # new requests don't wait for a retry that is further off
+
+_running = context_variable("django_redislock_delivery")
+
+
+def running() -> Delivery | None:
+    delivery: Delivery | None = _running.get()
+    return delivery if delivery and not delivery.ended else None
+
+
+def remove_mark(message: Message, rules: Rules) -> None:
+    """For a message whose body will never start."""
+    try:
+        mark_for(message, message.note.mark, rules).remove()
+    except LockError as error:
+        logger.warning(
+            "%r can't be removed, so requests may be dropped until it expires: %s",
+            message.note.mark,
+            error,
+        )
+
+
+def mark_for(message: Message, name: str, rules: Rules) -> Mark:
+    return Mark(name, message.task.name, rules, message.id if message.retries else "")
+
+
+class Delivery:
+    def __init__(self, message: Message) -> None:
+        self.message = message
+        self.rules = rules_of(message.task.function)
+        self.ended = False
+        self.note = note = message.note  # what a message that follows this one will carry
+        if note.retries != message.retries:  # they may be for other arguments
+            self.note = note._replace(mark="", names=(), retries=message.retries)
+        self._mark_may_stand = bool(note.mark)
+        self._has_successor = False  # a message is queued that carries on its work
+        self._calls: list[LockedFunction] = []
+        self._lease: Lease | None = None
+        self._retrys_mark: tuple[Mark, float] | None = None
+        self._outer: Delivery | None = None
+
+    def begin(self) -> None:
+        self._outer = running()
+        _running.set(self)
+
+    def end(self, failed: bool, lock_lost: bool) -> None:
+        self.ended = True
+        _running.set(self._outer)
+        if self._retrys_mark:  # its publish has failed
+            self._retrys_mark[0].let_go()
+        if failed and lock_lost and self.may_run_again():
+            self.run_again()
+        elif self.rules and self._mark_may_stand and (failed or not self._has_successor):
+            remove_mark(self.message, self.rules)
+
+    # What the wrapper tells it.
+
+    def is_for(self, locked: LockedFunction) -> bool:
+        """Whether a call of this function is the task's run, and no call from its body."""
+        inner = inspect.unwrap(self.message.task.function, stop=lambda f: f is locked.function)
+        return inner is locked.function and locked not in self._calls
+
+    @contextlib.contextmanager
+    def calling(self, locked: LockedFunction) -> Iterator[None]:
+        self._calls.append(locked)
+        try:
+            yield
+        finally:
+            self._calls.remove(locked)
+
+    def due_in(self) -> float:
+        """How long later requests have postponed this run for."""
+        message, rules = self.message, self.rules
+        if not (rules and rules.max_delay and self._mark_may_stand and not message.retries):
+            return 0
+        return mark_for(message, message.note.mark, rules).due_in()
+
+    def start_body(self, lease: Lease) -> None:
+        """Raises `LockUnavailable` if the mark may still be there."""
+        message = self.message
+        if self.rules and self._mark_may_stand:
+            mark_for(message, message.note.mark, self.rules).remove()
+        self._mark_may_stand, self._lease = False, lease
+        if message.is_queued:  # the body may change them, and they may have to be sent again
+            message.args, message.kwargs = copy.deepcopy((message.args, message.kwargs))
+
+    # Coming back.
+
+    def send_again(self, pause: float) -> bool:
+        """False if the queue refuses. This worker then has the only copy, and must keep it."""
+        message, note = self.message, self.note._replace(returns=self.note.returns + 1)
+        try:
+            if self.rules and note.mark:
+                mark = mark_for(message, note.mark, self.rules)
+                mark.publish_again(lambda: message.send_again(note, pause), pause)
+            else:
+                message.send_again(note, pause)
+        except Exception as error:
+            name = message.task.name
+            logger.warning("Task %s waits, since it can't be sent again: %r", name, error)
+            return False
+        self._followed_by(note)
+        return True
+
+    def may_run_again(self) -> bool:
+        """Whether its body has lost the lock, and can hope to keep it the next time."""
+        if not (self.rules and self.message.is_queued and self._lease and self._lease.lost):
+            return False
+        max_hold = self.rules.options.max_hold
+        held_for = monotonic() - state_of(self._lease).holds[0].ticket.granted_at
+        overran = max_hold and held_for > 0.9 * max_hold  # a lease ends a little early
+        return not (overran or self._has_successor) and self.note.losses < _MOST_LOSSES
+
+    def run_again(self) -> None:
+        logger.warning("Task %s has lost its lock, and is queued again.", self.message.task.name)
+        self.note = self.note._replace(losses=self.note.losses + 1)
+        while not self.send_again(PAUSE_IN_OUTAGE):
+            time.sleep(PAUSE_IN_OUTAGE)
+
+    # The task's own retry, which Celery publishes.
+
+    def before_retry(self, args: Args, kwargs: Kwargs, retries: int, starts_in: float) -> Note:
+        """Returns the retry's note. With other arguments, it doesn't do this run's work."""
+        message, note = self.message, self.note
+        if (list(args), kwargs) != (list(message.args), message.kwargs):
+            return note
+        if self.rules and starts_in <= _LONGEST_RETRY:
+            mark = Mark(note.mark, message.task.name, self.rules, retry=message.id)
+            self._retrys_mark = mark, max(starts_in, 0)
+            mark.take()
+        return note._replace(retries=retries)
+
+    def after_retry(self) -> None:
+        if self._retrys_mark:
+            (mark, starts_in), self._retrys_mark = self._retrys_mark, None
+            mark.queued_for(starts_in)
+            mark.let_go()
+            self._followed_by(self.note)
+
+    def _followed_by(self, note: Note) -> None:
+        """The next message answers for its mark, unless a rollback takes that message back."""
+        if self.rules and self._mark_may_stand and note.mark != self.message.note.mark:
+            remove_mark(self.message, self.rules)
+        self.message.note = note
+        self._has_successor, self._mark_may_stand = True, bool(note.mark)

@@ -1,0 +1,96 @@
+"""The sender's side: asking for a run."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ...backends import get_backend
+from ...exceptions import InvalidLock
+from ...orm.transaction import transactions_in_this_thread
+from ..names import in_namespace
+from .commits import CallersContext, after_commit, tenant_schema
+from .marks import Mark, mark_name
+from .messages import Args, Kwargs, Note, Task
+from .rules import rules_of
+
+
+class Request:
+    """All that it depends on is read at the call, while a transaction can still roll back."""
+
+    def __init__(self, task: Task, args: Args, kwargs: Kwargs) -> None:
+        if not (rules := rules_of(task.function)):
+            raise InvalidLock(
+                f"Task {task.name} has no @unique(...) below its task decorator, so enqueue_once() "
+                "has no name for its runs. A decorator between the two must use functools.wraps."
+            )
+        if rules.delay and not (task.can_defer or task.runs_in_caller):
+            raise InvalidLock(
+                f"Task {task.name} has a delay, and its backend can't defer a task. "
+                "Leave delay out, or use a backend with supports_defer."
+            )
+        self._task, self._rules, self._args, self._kwargs = task, rules, args, kwargs
+        self._config = get_backend(rules.options.using).config
+        all_args = (*task.implicit_args, *args)
+        rules.signature.bind(*all_args, **kwargs)
+        self._names = rules.names(all_args, kwargs)
+
+    def make(self) -> Any:
+        """Returns the queue's result if a message was sent now."""
+        note = self._note()
+        if not (transactions := transactions_in_this_thread()):
+            return self._send(note)
+        self._args, self._kwargs = self._task.serialised(self._args, self._kwargs)
+        context = CallersContext()
+        after_commit(
+            [transaction.connection for transaction in transactions],
+            check=lambda: context.run(self._check_tenant, note),
+            action=lambda: context.run(self._send, note),
+        )
+        return None
+
+    def make_for_beat(self, entry: str, has_headers: bool) -> Any:
+        """Beat has no tenant, and a worker may find one in an entry's headers or arguments.
+
+        Such an entry shares its mark with nobody, and its worker decides the namespace.
+        """
+        if not (has_headers or self._config.namespace):
+            return self._send(self._note())
+        mark = f"{mark_name(self._names, self._task.name)}{_tenant_suffix()}@beat:{entry}"
+        return self._send(Note(mark, None if self._config.namespace else "", self._names))
+
+    def _note(self) -> Note:
+        stored = in_namespace(self._names, self._config)
+        prefix = stored[0].removesuffix(self._names[0])
+        mark = mark_name(stored, self._task.name) + ("" if prefix else _tenant_suffix())
+        return Note(mark, prefix, self._names)
+
+    def _check_tenant(self, at_the_call: Note) -> None:
+        try:
+            if self._note() == at_the_call:
+                return
+            cause = None
+        except Exception as error:  # as NAMESPACE may raise where there is no tenant
+            cause = error
+        raise InvalidLock(
+            f"Task {self._task.name} was asked for under the tenant {at_the_call.prefix!r}, which "
+            "is no longer the current one at the commit, when the task is sent. Put the "
+            "transaction inside the tenant's block, or keep the tenant in a ContextVar."
+        ) from cause
+
+    def _send(self, note: Note) -> Any:
+        task, rules = self._task, self._rules
+        send = functools.partial(task.send, self._args, self._kwargs, delay=rules.delay)
+        if task.runs_in_caller:  # it is never queued
+            return send(note._replace(mark=""))
+        if (starts_in := task.starts_in()) <= rules.delay:
+            return Mark(note.mark, task.name, rules).publish_once(lambda: send(note))
+        # A run for now and a run for later can't stand in for each other.
+        note = note._replace(mark=f"{note.mark}@later")
+        return Mark(note.mark, task.name, rules).publish_for(lambda: send(note), starts_in)
+
+
+def _tenant_suffix() -> str:
+    """Tenants may share a lock, but one tenant's run doesn't do another's work."""
+    schema = tenant_schema()
+    return f"@{schema}" if schema else ""
