@@ -13,8 +13,12 @@ def hand_over(parent):
 
 
 def send(parent, broker):
-    app = Celery(broker=broker, fixups=[])
-    enqueue_once(app.task(name="unique.gathers")(unique("{name}")(lambda name: None)), "b")
+    @Celery(broker=broker, fixups=[]).task(name="unique.gathers")
+    @unique("{name}")
+    def gathers(name):
+        pass
+
+    enqueue_once(gathers, "b")
     return hand_over(parent)
 
 

@@ -205,7 +205,10 @@ def test_a_burst_gives_one_run_after_its_last_request(site, jobs):
 
 
 def test_requests_without_end_give_a_run_at_max_delay(site, jobs):
-    wait_until(lambda: enqueue_once(jobs.settles, {"id": "a"}) and site.events("ran"), pause=0.2)
+    while not site.events("ran"):
+        enqueue_once(jobs.settles, {"id": "a"})
+        time.sleep(0.2)
+    assert site.events("ran")[0]["lock"] == "a"
     await_rest(site, jobs.settles)
 
 

@@ -52,7 +52,7 @@ class _Hook(CheckedHook):
             self._action()
         except Exception as error:
             last = self._last or self
-            if last._error:
+            if self._last or self._error:
                 logger.exception("A task could not be queued after the commit.")
             last._error = last._error or error
         if self._error:

@@ -77,9 +77,9 @@ class Delivery:
         _running.set(self._outer)
         if self._retrys_mark:  # its publish has failed
             self._retrys_mark[0].let_go()
-        if failed and lock_lost and self.may_run_again():
-            self.run_again()
-        elif self.rules and self._mark_may_stand and (failed or not self._has_successor):
+        if failed and lock_lost and self.run_again():
+            return
+        if self.rules and self._mark_may_stand and (failed or not self._has_successor):
             remove_mark(self.message, self.rules)
 
     # What the wrapper tells it.
@@ -131,20 +131,21 @@ class Delivery:
         self._followed_by(note)
         return True
 
-    def may_run_again(self) -> bool:
-        """Whether its body has lost the lock, and can hope to keep it the next time."""
+    def run_again(self) -> bool:
+        """After `LockLost`. False if that is to stand as the run's end."""
         if not (self.rules and self.message.is_queued and self._lease and self._lease.lost):
             return False
-        max_hold = self.rules.options.max_hold
-        held_for = monotonic() - state_of(self._lease).holds[0].ticket.granted_at
-        overran = max_hold and held_for > 0.9 * max_hold  # a lease ends a little early
-        return not (overran or self._has_successor) and self.note.losses < _MOST_LOSSES
-
-    def run_again(self) -> None:
+        lease, self._lease, max_hold = self._lease, None, self.rules.options.max_hold
+        held_for = monotonic() - state_of(lease).holds[0].ticket.granted_at
+        overran = max_hold and held_for > 0.9 * max_hold  # as it would again
+        if overran or self._has_successor or self.note.losses >= _MOST_LOSSES:
+            return False
         logger.warning("Task %s has lost its lock, and is queued again.", self.message.task.name)
         self.note = self.note._replace(losses=self.note.losses + 1)
-        while not self.send_again(PAUSE_IN_OUTAGE):
+        give_up_at = monotonic() + self.rules.expires
+        while not (sent := self.send_again(PAUSE_IN_OUTAGE)) and monotonic() < give_up_at:
             time.sleep(PAUSE_IN_OUTAGE)
+        return sent
 
     # The task's own retry, which Celery publishes.
 

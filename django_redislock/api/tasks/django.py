@@ -6,9 +6,11 @@ from datetime import timedelta
 from importlib import import_module
 from typing import Any
 
+from django.db import Error, close_old_connections
 from django.utils import timezone
 
 from ...exceptions import LockLost
+from ...orm.transaction import transactions_in_this_thread
 from . import deliveries
 from .deliveries import Delivery
 from .messages import NOTE, Args, Kwargs, Message, Note, Task
@@ -52,7 +54,12 @@ class DjangoMessage(Message):
         self.is_queued = not self.task.runs_in_caller
 
     def send_again(self, note: Note, delay: float) -> None:
-        self.task.send(self.args, self.kwargs, note, delay)
+        try:
+            self.task.send(self.args, self.kwargs, note, delay)
+        except Error:
+            if not transactions_in_this_thread():
+                close_old_connections()  # or the next try would use the broken one again
+            raise
 
 
 def package_of(task: object) -> str | None:

@@ -102,15 +102,13 @@ class UniqueCall(RetryingCall):
                 raise
 
     async def _run_again(self, error: LockLost, port: Port) -> bool:
-        if not (delivery := self._delivery) or not delivery.may_run_again():
-            return False
         # An open transaction must roll back, and could take the message with it.
         # The end of the delivery then sends it.
-        if await port.call_in_orm_thread(transactions_in_this_thread):
+        if not self._delivery or await port.call_in_orm_thread(transactions_in_this_thread):
             return False
-        await port.call_in_orm_thread(delivery.run_again)
-        delivery.message.step_aside(error, PAUSE_IN_OUTAGE)
-        return True
+        if sent := await port.call_in_orm_thread(self._delivery.run_again):
+            self._delivery.message.step_aside(error, PAUSE_IN_OUTAGE)
+        return sent
 
     async def _due_in(self, delivery: Delivery, port: Port) -> float:
         due_in = await port.call(delivery.due_in)
