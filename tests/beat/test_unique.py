@@ -24,7 +24,9 @@ def start(world, queue, entries):
 
     task = queue.task(name="report")(unique("report:{kind}")(report))
     for _ in range(2):
-        fields = {name: {"task": "report", "schedule": 10, **more} for name, more in entries.items()}
+        fields = {
+            name: {"task": "report", "schedule": 10, **more} for name, more in entries.items()
+        }
         world.start(fields).app.tasks["report"] = task
     world.settle()
     return task
@@ -68,5 +70,8 @@ def test_entries_for_tenants_do_not_stand_in_for_each_other(world, queue, server
     use_redis(server.url, {"NAMESPACE": f"{__name__}.current_tenant"})
     start(world, queue, {name: {"options": {"headers": {"tenant": name}}} for name in "ab"})
     world.run(30, step=5)
-    assert sorted(queue.run_next() for _ in range(len(queue))) == ["a:report:daily", "b:report:daily"]
+    assert sorted(queue.run_next() for _ in range(len(queue))) == [
+        "a:report:daily",
+        "b:report:daily",
+    ]
     assert list_locks() == []

@@ -104,7 +104,8 @@ class UniqueCall(RetryingCall):
     async def _run_again(self, error: LockLost, port: Port) -> bool:
         # An open transaction must roll back, and could take the message with it.
         # The end of the delivery then sends it.
-        if not self._delivery or await port.call_in_orm_thread(transactions_in_this_thread):
+        transactions = await port.call_in_orm_thread(transactions_in_this_thread)
+        if transactions or not self._delivery:
             return False
         if sent := await port.call_in_orm_thread(self._delivery.run_again):
             self._delivery.message.step_aside(error, PAUSE_IN_OUTAGE)
