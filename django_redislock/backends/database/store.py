@@ -54,7 +54,8 @@ class Store:
         return self.run(job, _LISTING_TIMEOUT)
 
     def open(self) -> Server | File:
-        in_tests = is_test_run()
+        # What a test leaves to our threads must not reach the real database after the run.
+        in_tests = True in self._opened or is_test_run()
         return self._opened.get(in_tests) or self._opened.setdefault(in_tests, self._find(in_tests))
 
     def _find(self, in_tests: bool) -> Server | File:
