@@ -12,11 +12,9 @@ import pymysql
 from .servers import free_port, require
 from .waiting import wait_until
 
-pymysql.install_as_MySQLdb()  # it needs no compiler
-
 
 @contextlib.contextmanager
-def mariadb():
+def mariadb(fsync=False):
     """Gives an entry for DATABASES."""
     program = require(
         shutil.which("mariadbd") or shutil.which("mariadbd", path="/usr/sbin"), "MariaDB"
@@ -33,7 +31,7 @@ def mariadb():
             "--bind-address=127.0.0.1",
             f"--port={port}",
             "--skip-grant-tables",  # so it needs no system tables
-            "--innodb-flush-log-at-trx-commit=0",
+            f"--innodb-flush-log-at-trx-commit={fsync:d}",
             "--innodb-log-file-size=8M",
         ]
         with log.open("w") as output:

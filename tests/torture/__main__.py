@@ -5,10 +5,11 @@ import sys
 
 from ..support import child_setup  # noqa: F401
 from .faults import flush
-from .rig import FAILURES, torture
+from .rig import FAILURES, RIGS, torture
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.torture", description=__doc__)
+    parser.add_argument("--on", choices=RIGS, default="redis")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--grants", type=int, default=20_000)
     parser.add_argument("--seconds", type=float, default=1800, help="stop early after this long")
@@ -16,7 +17,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     plain = {"faults": [flush], "kinds": ["plain"] * 4} if args.plain else {}
 
-    figures, faults = torture(args.seed, args.grants, args.seconds, **plain)
+    figures, faults = torture(args.seed, args.grants, args.seconds, args.on, **plain)
     print(f"Seed {args.seed}. Faults:", ", ".join(f"{n} {fault}" for fault, n in faults.items()))
     for name, figure in figures.items():
         print(f"{figure:>9,}  {name}")

@@ -4,9 +4,10 @@ import contextlib
 
 from redis.exceptions import OutOfMemoryError
 
-from django_redislock.backends.redis import scripts
+from django_redislock.backends.database.table import TABLE
 
 from ..support.deployments import FAST_SYNC, start_replica
+from ..support.postgres import connect
 
 
 def flush(rig, until):
@@ -37,14 +38,12 @@ def fill_memory(rig, until):
 
 def lose_replies(rig, until):
     for proxy in rig.some_proxies():
-        script = rig.chance.choice([scripts.ACQUIRE, scripts.RENEW, scripts.UNLOCK])
-        proxy.lose_reply_to(script.sha, silently=rig.chance.random() < 0.3)
+        proxy.lose_reply_to(rig.chance.choice(rig.requests), silently=rig.chance.random() < 0.3)
 
 
 def delay_requests(rig, until):
     for proxy in rig.some_proxies():
-        script = rig.chance.choice([scripts.ACQUIRE, scripts.RENEW, scripts.UNLOCK])
-        until.callback(proxy.delay_request(script.sha).deliver)
+        until.callback(proxy.delay_request(rig.chance.choice(rig.requests)).deliver)
 
 
 def cut_network(rig, until):
@@ -102,18 +101,34 @@ def fail_over_unacknowledged(rig, until):
         proxy.target_port = replica.port
 
 
-FAULTS = (
+def drop_sessions(rig, until):
+    with connect(rig.server.port) as admin:
+        admin.execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE client_port > 0 AND pid <> pg_backend_pid()"
+        )
+
+
+def lock_table(rig, until):
+    with connect(rig.server.port) as admin, admin.transaction():
+        admin.execute(f"LOCK TABLE {TABLE}")
+        rig.last()
+
+
+def crash_server(rig, until):
+    rig.server.crash()
+    rig.server.start()
+
+
+_ANYWHERE = (lose_replies, delay_requests, cut_network, stall_network, pause_workers, kill_worker)
+ON_POSTGRESQL = (*_ANYWHERE, drop_sessions, lock_table, crash_server)
+ON_REDIS = (
+    *_ANYWHERE,
     flush,
     evict,
     fill_memory,
-    lose_replies,
-    delay_requests,
-    cut_network,
-    stall_network,
     drop_subscriptions,
     hang_server,
-    pause_workers,
-    kill_worker,
     restart_empty,
     restart_from_snapshot,
     fail_over_unacknowledged,

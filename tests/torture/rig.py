@@ -8,16 +8,20 @@ from collections import Counter
 from pathlib import Path
 
 from django_redislock.backends.messages import GRACE
+from django_redislock.backends.redis import scripts
+from django_redislock.models import EventRow, LockRow, TallyRow
 
 from ..support.children import Child
+from ..support.databases import database_settings
 from ..support.deployments import FAST_SYNC
 from ..support.locks import leftovers
+from ..support.postgres import Postgres, connect, create_tables
 from ..support.proxy import Proxy
 from ..support.servers import RedisServer
 from ..support.waiting import wait_until
 from . import history
-from .faults import FAULTS, can_hide_a_holder
-from .workers import SLOW_TTL, TTL, sweep, work
+from .faults import ON_POSTGRESQL, ON_REDIS, can_hide_a_holder
+from .workers import SLOW_TTL, TTL, list_taken, sweep, work
 
 FAILURES = (
     "overlaps",
@@ -30,10 +34,11 @@ KINDS = ("sync", "sync", "async", "async")
 DURATIONS = (0.1, TTL * 1.2, GRACE * 1.2)  # a moment, or longer than a lease, or than the grace
 
 
-def torture(seed, grants, seconds, faults=FAULTS, kinds=KINDS, durations=DURATIONS):
+def torture(seed, grants, seconds, on="redis", faults=None, kinds=KINDS, durations=DURATIONS):
     """Deal every fault at least once, and go on until `grants` or `seconds` is reached."""
     with contextlib.ExitStack() as stack:
-        rig, dealt = Rig(stack, seed, kinds, durations), Counter()
+        rig, dealt = RIGS[on](stack, seed, kinds, durations), Counter()
+        faults = faults or rig.faults
         give_up_at = time.monotonic() + seconds
         while not dealt or (rig.grants() < grants and time.monotonic() < give_up_at):
             deck = rig.chance.sample(faults, len(faults))
@@ -46,11 +51,13 @@ def torture(seed, grants, seconds, faults=FAULTS, kinds=KINDS, durations=DURATIO
 
 
 class Rig:
+    """A subclass brings the server that has the locks. The fenced counters are on a Redis."""
+
     def __init__(self, stack, seed, kinds, durations):
         self.durations = durations
         self.stack, self.kinds, self.chance = stack, kinds, random.Random(seed)
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.server, self.store = self.start_redis(FAST_SYNC), self.start_redis()
+        self.server, self.store = self.start_server(), self.start_redis()
         self.proxies = [stack.enter_context(Proxy(self.server.port)) for _ in kinds]
         self.workers = [self.start_worker(n) for n in range(len(kinds))]
         self.unsafe_periods = []
@@ -61,8 +68,7 @@ class Rig:
     def start_worker(self, n):
         long_turn = TTL * 1.5 if max(self.durations) > GRACE else 0.2  # they slow a short run
         args = (self.kinds[n], self.chance.random(), self.folder, self.store.port, long_turn)
-        settings = {"CACHES": self.proxies[n].caches, "REDISLOCK": {"default": {"TTL": TTL}}}
-        worker = Child(work, *args, **settings)
+        worker = Child(work, *args, **self.settings_for(self.proxies[n]))
         self.stack.callback(worker.kill)
         return worker
 
@@ -71,7 +77,7 @@ class Rig:
 
     def deal(self, faults):
         """Each begins while those before it last."""
-        self.server.client.save()
+        self.take_snapshot()
         self.make_progress()
         started = time.monotonic()
         with contextlib.ExitStack() as until:
@@ -83,9 +89,6 @@ class Rig:
             self.unsafe_periods.append((started, time.monotonic() + GRACE))
 
     def make_progress(self):
-        """All workers are back, and work goes on."""
-        listeners = sum(kind != "plain" for kind in self.kinds)
-        wait_until(lambda: self.server.client.pubsub_numsub("lock:0:all")[0][1] == listeners, 60)
         goal = self.grants() + self.chance.randint(300, 600)
         wait_until(lambda: self.grants() >= goal, 60)
 
@@ -121,10 +124,30 @@ class Rig:
             "overtaken and not told": found["overtaken and not told"],
             "fences that fell": found["fences that fell"],
             "lost fenced updates": sum(map(history.lost_updates, writes)),
-            "left behind": len(self._left_behind()),
+            "left behind": len(self.left_behind()),
         }
 
-    def _left_behind(self):
+
+class RedisRig(Rig):
+    faults = ON_REDIS
+    requests = (scripts.ACQUIRE.sha, scripts.RENEW.sha, scripts.UNLOCK.sha)
+
+    def start_server(self):
+        return self.start_redis(FAST_SYNC)
+
+    def settings_for(self, proxy):
+        return {"CACHES": proxy.caches, "REDISLOCK": {"default": {"TTL": TTL}}}
+
+    def take_snapshot(self):
+        self.server.client.save()
+
+    def make_progress(self):
+        """All workers are back, and work goes on."""
+        listeners = sum(kind != "plain" for kind in self.kinds)
+        wait_until(lambda: self.server.client.pubsub_numsub("lock:0:all")[0][1] == listeners, 60)
+        super().make_progress()
+
+    def left_behind(self):
         """A killed worker's tickets expire, and the next caller sweeps them away."""
 
         sweeper = Child(sweep, CACHES=self.server.caches, REDISLOCK={})
@@ -138,3 +161,34 @@ class Rig:
         with contextlib.suppress(AssertionError):
             wait_until(clean, 2 * SLOW_TTL)
         return leftovers(self.server.client)
+
+
+class PostgresRig(Rig):
+    faults = ON_POSTGRESQL
+    requests = (b"old.tickets = ''", b"old.version = ", b"tickets = '', holder", b"clock.now")
+
+    def start_server(self):
+        # A crash then undoes each commit that did not itself ask to wait.
+        server = self.stack.enter_context(
+            Postgres("synchronous_commit=off", "wal_writer_delay=10s")
+        )
+        create_tables(server.entry, LockRow, EventRow, TallyRow)
+        with connect(server.port) as admin:
+            admin.execute("CHECKPOINT")
+        return server
+
+    def settings_for(self, proxy):
+        return database_settings({**self.server.entry, "PORT": proxy.port}, TTL=TTL)
+
+    def take_snapshot(self):
+        """No fault goes back to one."""
+
+    def left_behind(self):
+        lister = Child(list_taken, **database_settings(self.server.entry))
+        self.stack.callback(lister.kill)
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not lister.ask(), 2 * SLOW_TTL)
+        return lister.ask()
+
+
+RIGS = {"redis": RedisRig, "postgresql": PostgresRig}

@@ -1,15 +1,21 @@
+import pytest
+
 from .faults import flush
 from .history import check_turns
-from .rig import DURATIONS, FAILURES, torture
+from .rig import DURATIONS, FAILURES, RIGS, torture
 
 
-def test_a_short_round_of_every_fault():
-    figures, _ = torture(seed=1, grants=0, seconds=120, durations=DURATIONS[:2])
+@pytest.mark.slow
+@pytest.mark.parametrize("on", RIGS)
+def test_a_short_round_of_every_fault(on, django_db_blocker):
+    with django_db_blocker.unblock():
+        figures, _ = torture(seed=1, grants=0, seconds=120, on=on, durations=DURATIONS[:2])
     assert figures["grants"] > 1000
     assert figures["fenced writes"] > 100
     assert {name: figures[name] for name in FAILURES} == dict.fromkeys(FAILURES, 0)
 
 
+@pytest.mark.slow
 def test_the_checker_catches_a_plain_set_nx_lock():
     figures, _ = torture(
         seed=1, grants=1000, seconds=60, faults=[flush], kinds=["plain"] * 4, durations=[0]

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import redis
 from django_redis import get_redis_connection
 
-from django_redislock import LockBusy, LockLost, LockUnavailable, distributed_lock
+from django_redislock import LockBusy, LockLost, LockUnavailable, distributed_lock, list_locks
 from django_redislock.api.lease import Lease, state_of
 
 TTL = 1.5
@@ -146,3 +146,9 @@ def sweep(parent):
         parent.recv()
         distributed_lock("sweeper").acquire().release()
         parent.send("swept")
+
+
+def list_taken(parent):
+    while True:
+        parent.recv()
+        parent.send([lock.name for lock in list_locks()])
