@@ -1,4 +1,4 @@
-"""The lock on each backend, beside django-pglock. The databases wait for the disk, as by default."""
+"""The lock on each backend, beside django-pglock. The databases wait for the disk."""
 
 import argparse
 import contextlib
@@ -113,6 +113,8 @@ if __name__ == "__main__":
                     children = [Child(serve, name, **their_settings) for _ in range(args.processes)]
                     for child in children:
                         running.callback(child.kill)
-                    for title, value in measure(children, name + str(round_), args.count, args.seconds):
+                    for title, value in measure(
+                        children, name + str(round_), args.count, args.seconds
+                    ):
                         results.setdefault(title, {}).setdefault(name, []).append(value)
     report(results)

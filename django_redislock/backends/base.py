@@ -1,4 +1,36 @@
-"""What the rest of the app asks of a backend: to store tickets, and to report on them."""
+"""The contract of a backend: it stores tickets, and reports on them.
+
+A ticket is one caller's place in one lock's line. The core decides when to ask, renew and unlock,
+and what a holder may believe. The backend decides who holds. `messages.py` explains each request
+and verdict, and `tests/backends/` checks the following on every backend.
+
+Safety
+
+1. Each intent takes effect atomically. Holders share a lock only if their modes are equal: any
+   number of readers, up to the limit of a semaphore, and one exclusive holder.
+2. A lease runs by the store's clock, from no earlier than when its request was sent. Until it
+   ends, only its own process, an adopter or `force_release` removes the ticket.
+3. Each grant on a name has a higher fence than the last. A fence is also at least the store's
+   time in microseconds, which `orm/fence.py` relies on.
+4. A grant, a renewal or a forced release that was answered survives a crash. A store that can't
+   promise that sets `may_forget`, and answers with a new epoch once it may have forgotten. Any
+   other never mentions an epoch.
+5. A request can be repeated, as it finds its ticket by id. An unlock with `tombstone` stops any
+   request for that ticket that arrives later. "freed" means that the ticket was held until then.
+
+Progress
+
+6. Waiters are served in order of arrival, and no newcomer passes them. One that stops renewing
+   leaves the line within seconds, even if its turn has come.
+7. `exchange` returns within about its timeout, from any thread, and gives errors as outcomes.
+   `NoReply` says that a request may have taken effect, any other `Unreachable` that it has not,
+   and `Slow` that waiting may help. It never takes part in the caller's transaction.
+8. What has expired is removed in time, even if nobody asks for that name again.
+
+Messages are optional. If replies carry no subscription, the core renews twice a second to find
+out by itself. A backend belongs to one process: in a forked child, only `close` is called, and
+that must leave the parent's connections working.
+"""
 
 from __future__ import annotations
 

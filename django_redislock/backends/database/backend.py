@@ -100,10 +100,9 @@ class DatabaseBackend(BaseBackend):
 
     def _reply(self, request: Request, answers: dict[int, Answer]) -> Reply:
         own = [answers[id(intent)] for intent in request.intents]
-        reply = Reply(self._poller.subscription, [answer.verdict for answer in own])
         if request.kind == "ask":
-            reply.fence, reply.holder = own[0].fence, own[0].holder
-        return reply
+            return Reply(self._poller.subscription, [own[0].verdict], own[0].fence, own[0].holder)
+        return Reply(self._poller.subscription, [answer.verdict for answer in own])
 
     def _record_expiries(self, lock: Lock) -> None:
         for ticket in lock.expired if lock.name else ():

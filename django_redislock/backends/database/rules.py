@@ -6,6 +6,7 @@ Times are microseconds by the database's clock.
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import os
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 from ...exceptions import LockUnavailable
 from ..info import HolderInfo, LockInfo, WaiterInfo
-from ..messages import EXCLUSIVE, SHARED, Intent, Verdict
+from ..messages import EXCLUSIVE, SHARED, Intent, Terms, Verdict
 
 SECOND = 1_000_000
 FORMAT = 1
@@ -25,6 +26,7 @@ _WAITER_LEASE = 2 * SECOND
 _CHECK_IN_AFTER = 0.6 * SECOND  # waiters ask more often than their lease needs a write
 _TOMBSTONE_LASTS = 120 * SECOND  # as long as TCP lets a packet live
 
+_EMPTY: dict[str, Any] = {"format": FORMAT, "tickets": [], "tombstones": {}}
 _compact_json = json.JSONEncoder(separators=(",", ":"), default=vars).encode
 
 
@@ -120,7 +122,7 @@ class Lock:
     """One name's tickets, as they are at `now`. Those that have expired are left out."""
 
     def __init__(self, name: str, now: int, row: Row) -> None:
-        stored = json.loads(row.tickets or _encode([], {}))
+        stored = json.loads(row.tickets) if row.tickets else _EMPTY
         if stored["format"] != FORMAT:
             raise LockUnavailable(
                 f"Lock {name!r} has format {stored['format']}, and this release knows {FORMAT}."
@@ -311,9 +313,14 @@ def first_ticket(intent: Intent) -> str:
 
     The holder has no fence, which says that its fence and its expiry are the row's.
     """
-    ticket = Ticket.waiter(intent, 0)
-    ticket.state = "holding"
-    return _encode([ticket], {})
+    text = _first_ticket_without_id(intent.terms, intent.lease, os.getpid())
+    return text.replace('"id":""', f'"id":"{intent.id}"', 1)
+
+
+@functools.lru_cache(maxsize=512)
+def _first_ticket_without_id(terms: Terms, lease: float, pid: int) -> str:
+    ticket = Ticket.waiter(Intent("", "", terms, "waiting", lease), 0)
+    return _encode([replace(ticket, state="holding")], {})
 
 
 def _encode(tickets: list[Ticket], tombstones: dict[str, tuple[str, int]]) -> str:

@@ -35,7 +35,7 @@ _SET_UP = f"""
     CREATE TABLE IF NOT EXISTS {TABLE} (
         id TEXT PRIMARY KEY, name TEXT, version INTEGER,
         tickets TEXT, fence INTEGER, expires INTEGER, holder TEXT
-    );
+    ) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS {EVENTS} (id TEXT PRIMARY KEY, event TEXT);
     CREATE TABLE IF NOT EXISTS {TALLIES} (
         id TEXT PRIMARY KEY, hour INTEGER, lock_key TEXT,
