@@ -13,6 +13,7 @@ from ..core.keeper import Keeper
 from ..core.ports import Port
 from ..core.process import keeper_of
 from ..exceptions import LockBusy, LockLost, LockUnavailable
+from ..orm.fence import is_worth_remembering
 from ..orm.transaction import FAILED, anything_is_kept
 from .busy import SecondChance
 from .endings import abandon
@@ -126,7 +127,10 @@ async def _try(
         if (len(holds) > 1 or not new) and not state.sure and options.on_lost == "raise":
             await state.confirm(port)
             state.raise_if_lost()
-        if not options.fenced or await port.call_in_orm_thread(state.enter_fence):
+        uses_table = options.fenced or (
+            options.min_hold and is_worth_remembering(options.min_hold, terms.mode, keeper.backend)
+        )
+        if not uses_table or await port.call_in_orm_thread(state.enter_table):
             anyone_listens = signals.lock_acquired.receivers or logger.isEnabledFor(logging.DEBUG)
             for hold in new:
                 hold.open_grant()

@@ -42,7 +42,7 @@ def end_here(state: LeaseState, succeeded: bool, with_its_block: bool = False) -
 
 
 def can_end_on_loop(state: LeaseState) -> bool:
-    return not (state.commit_fence or transaction_in_any_thread())
+    return not (state.rows or transaction_in_any_thread())
 
 
 async def end_on_loop(state: LeaseState) -> bool:

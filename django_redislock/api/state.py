@@ -29,7 +29,7 @@ from ..core.hold import Hold
 from ..core.ports import BLOCKING, Port, run_blocking
 from ..core.ticket import HOLDING
 from ..exceptions import LockBusy, LockLost, LockUnavailable
-from ..orm.fence import Fence
+from ..orm.fence import Fence, LeaseRows, MinHoldMemory
 from ..orm.transaction import ABANDONED, SUCCEEDED, Connection, Ending, Transaction
 from .options import Options
 
@@ -61,6 +61,7 @@ class LeaseState:
         "keeper",
         "min_hold",
         "options",
+        "rows",
         "running",
     )
 
@@ -71,7 +72,8 @@ class LeaseState:
         self.running = [True]  # a list, so that only one of several threads can end it
         self.has_scope = False  # a scope is going to end it
         self.min_hold = options.min_hold  # counted from the grant, and 0 once the work has failed
-        self.commit_fence: Fence | None = None
+        self.rows: LeaseRows | None = None  # in our table
+        self.commit_fence: Fence | None = None  # the same, if they fence its commits
         self._hand_over: tuple[float, str] | None = None
         self._transactions: Sequence[Transaction] = ()
         self._waits_for_verdict = True
@@ -107,15 +109,17 @@ class LeaseState:
     def reenter(self) -> LeaseState:
         """Another lease on the same holds, with an end of its own and no `min_hold`."""
         inner = LeaseState(self.holds, dataclasses.replace(self.options, min_hold=0))
-        inner.commit_fence = self.commit_fence and self.commit_fence.share()
+        inner.rows = inner.commit_fence = self.commit_fence and self.commit_fence.share()
         for hold in self.holds:
             hold.leases[id(inner)] = True
         return inner
 
-    def enter_fence(self) -> bool:
-        """Shut earlier holders out of the database. False if that remembers a `min_hold`."""
-        self.commit_fence = fence = Fence(self.holds, self.options.fenced)
-        refused = fence.enter()
+    def enter_table(self) -> bool:
+        """False if our table remembers a `min_hold`. A fenced lease shuts earlier holders out."""
+        if self.options.fenced:
+            self.commit_fence = Fence(self.holds, self.options.fenced)
+        self.rows = self.commit_fence or MinHoldMemory(self.holds)
+        refused = self.rows.enter()
         for hold in self.holds:
             if hold.name not in refused:
                 continue
@@ -320,8 +324,8 @@ class LeaseState:
                 await self.renew(port)
         else:
             try:
-                if self.commit_fence:
-                    await self._leave_fence(self.commit_fence, ending, port)
+                if self.rows:
+                    await self._leave_table(self.rows, ending, port)
             finally:  # also after SIGTERM, the names must go
                 await self._release(port)
         anyone_listens = signals.lock_released.receivers or logger.isEnabledFor(logging.DEBUG)
@@ -353,12 +357,12 @@ class LeaseState:
         me = id(self)
         return [hold for hold in self.holds if sum(hold.leases.values()) == hold.leases.get(me)]
 
-    async def _leave_fence(self, fence: Fence, ending: Ending, port: Port) -> None:
-        self.commit_fence = None
+    async def _leave_table(self, rows: LeaseRows, ending: Ending, port: Port) -> None:
+        self.rows = self.commit_fence = None
         if ending is ABANDONED:
-            fence.leave(self.min_hold, tidy=False)
+            rows.leave(self.min_hold, tidy=False)
         else:
-            await port.call_in_orm_thread(fence.leave, self.min_hold, True)
+            await port.call_in_orm_thread(rows.leave, self.min_hold, True)
 
     def _release(self, port: Port) -> Coroutine[Any, Any, None]:
         """Release together the holds that no other lease needs. It is safe to repeat."""
