@@ -38,7 +38,7 @@ class LockBusy(LockError):
 
 
 class LockUnavailable(LockError):
-    """Redis can't be reached, or refuses."""
+    """The locks' server can't be reached, or refuses."""
 
     exit_status = 69  # EX_UNAVAILABLE
 

@@ -56,13 +56,13 @@ class Lease(ContextManager["Lease"]):
 
     @property
     def lost(self) -> bool:
-        """Whether someone else may have been given the lock. Makes no call to Redis."""
+        """Whether someone else may have been given the lock. Makes no request."""
         return self._state.lost
 
     def check(self) -> None:
         """Raise `LockLost` unless the lock is still held.
 
-        After a break in contact, it waits for Redis's answer or the end of the lease.
+        After a break in contact, it waits for the server's answer or the end of the lease.
         On an event loop it can't wait, and raises only for a known loss: use `acheck()`.
         """
         state = self._state
