@@ -10,6 +10,7 @@ from .. import signals
 from ..backends import get_backend
 from ..backends.info import HolderInfo, LockInfo
 from ..exceptions import LockUnavailable
+from ..orm.fence import forget_min_hold
 from ..utils.text import printable
 from .diagnosis import diagnose
 from .names import check_text, name_matches
@@ -87,6 +88,8 @@ def release_holders(
 
     present = holders()
     chosen = {one.id for one in present} if ids is None else set(ids)
+    if any(one.resting and one.id in chosen for one in present):
+        forget_min_hold(name, backend)  # or the next caller would put it back from the database
     who = printable(by or "a program")
     freed = []
     for one in present:
