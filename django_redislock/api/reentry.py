@@ -70,8 +70,10 @@ class Surroundings:
         """The holds that this thread's transactions keep, and may take again."""
         holds, clock = [], self._keeper.clock
         for earlier, hold in kept_in_this_thread(self._keeper, self._names):
-            # A min_hold turns callers away here as it would after the commit.
-            free_at = hold.ticket.granted_at + cast(LeaseState, earlier).min_hold
+            # A hand-over or a min_hold turns callers away here as it would after the commit.
+            if (state := cast(LeaseState, earlier)).is_handed_over:
+                continue
+            free_at = hold.ticket.granted_at + state.min_hold
             if free_at > clock():
                 if free_at > give_up_at or hold.ticket.terms.mode != EXCLUSIVE:
                     continue

@@ -248,6 +248,10 @@ class LeaseState:
     def hand_over_at_end(self, within: float, proof: str) -> None:
         self.min_hold, self._hand_over = 0, (within, proof)
 
+    @property
+    def is_handed_over(self) -> bool:
+        return self._hand_over is not None
+
     def hands_over_to(self, proof: str) -> bool:
         return self._hand_over is not None and self._hand_over[1] == proof
 
