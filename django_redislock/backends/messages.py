@@ -1,11 +1,19 @@
-"""What the core and a backend say to each other. Times are by the process's monotonic clock."""
+"""What the core and a backend say to each other.
+
+The core sends *requests*. Each has an *intent* for each of its tickets, which says how the store
+should have that ticket. The backend gives an *outcome* for each request: a reply with verdicts, or
+an error that says whether the request may have taken effect. A backend may also pass *messages* to
+its observer. They only speed things up, as the keeper's requests find out all the same things.
+
+Times are by the process's monotonic clock.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 from ..exceptions import LockUnavailable
 from ..utils.text import to_bytes
@@ -17,6 +25,7 @@ SHARED = "shared"  # any other mode is a semaphore's limit, as text
 TIMEOUT = 2.0  # for one request
 GRACE = 2.75  # a store that may have forgotten a holder grants nothing for this long
 OFFER_LEASE = 3.0  # a lock that is offered to a waiter is kept this long at most
+LONGEST_DELAY = 120.0  # of a request in the network, and so how long a tombstone lasts
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,6 +48,7 @@ class Terms(NamedTuple):
     stuck_after: float | None = None  # None: as the alias says
     key: str = ""  # for metrics: one of a bounded number of texts, such as the template
     finishing: bool = False  # the holder's work has committed, and only its commit hooks still run
+    worked_for: float | None = None  # of a lock in transit: how long its sender had held it
 
 
 @dataclass(slots=True)
@@ -49,9 +59,9 @@ class Intent:
     name: str
     terms: Terms
     state: str  # waiting, holding, resting or leaving
-    lease: float = 0
+    lease: float = 0  # seconds from now
     fence: int = 0
-    age: float = 0
+    age: float = 0  # seconds since its grant
     restore: bool = False  # nobody can have had the lock since its last epoch
     tombstone: bool = False  # an earlier request may still arrive, and must then do nothing
     proof: str = ""  # whoever shows this may take a resting ticket over
@@ -66,7 +76,7 @@ class Subscription:
 
 @dataclass(eq=False)
 class Epoch:
-    """A stretch in which a place has forgotten nothing. Later ones have higher ids."""
+    """A stretch in which a shard has forgotten nothing. Later ones have higher ids."""
 
     id: int = 0  # 0 until it is known
     server: str = ""  # the server's process, if it can be told from others
@@ -74,7 +84,6 @@ class Epoch:
     began: float = math.inf  # by then at the latest
     previous: int = 0  # the epoch whose records it took over from another server
     server_started: float = math.inf  # by then at the latest
-    traceable: bool = True  # false if it follows grants that belong to no epoch
     announced: bool = True  # false where no process can hear of a new epoch
     calling: bool = False  # its roll call was still open
     new: bool = False  # this very request began it
@@ -92,32 +101,50 @@ class Request:
     epoch: Epoch
     intents: list[Intent]
     sequence: int  # rises with each request of a process
+    sent_at: float = 0.0
+    tickets: list[Any] = field(default_factory=list)  # the core's, one for each intent
+    seen_fence: int = 0  # the highest that this process was given in this epoch
     by_keeper: bool = False  # then it must not queue behind callers' requests
     # Of an ask. With several intents, it is granted only if all are free.
     may_queue: bool = False
     adopts: tuple[str, str] | None = None  # the id and the proof of a ticket to take over
     # Of an unlock. With this, its verdict is all that shows that the lock was never lost.
     proves: bool = False
-    # Of a renewal.
-    seen_fence: int = 0  # the highest that this process was given in this epoch
+    # Of a heartbeat, which is a renewal with no intents.
+    witnesses: Sequence[str] = ()  # the ids of holders that the store must still have
     answers: bool = False  # all the tickets that this process still wants are in this epoch
 
 
 Verdict = Literal[
-    # Of an ask.
+    # An ask has one verdict for all its intents.
+    # The caller holds the lock, with the reply's fence.
     "granted",
+    # The ticket stands in line. It must be renewed to keep its place.
     "queued",
-    "recovering",  # queued, and it is not yet known whether the lock is free
-    "paused",  # as that, but not queued
-    "again",  # also of a intent in a renewal
+    # A roll call is open, so nobody knows yet whether the lock is free. The ticket stands in line
+    # meanwhile, even if the caller only tries.
+    "recovering",
+    # The server may have just lost its data, so the backend did not send the request.
+    "paused",
+    # The store had more ended tickets to remove than one request may, so it must be sent again.
+    # An intent in a renewal can get this verdict too.
+    "again",
+    # Someone else has the lock, and the caller may not queue. The store keeps no ticket.
     "busy",
-    "limit",  # others use the lock with another limit
-    "apart",  # not all of several are free
-    "unsent",  # the ticket to take over is still held
-    # Of each intent in a renewal or an unlock.
+    # Not all of several locks are free, and none was taken. The caller asks for each in turn.
+    "apart",
+    # The ticket that the caller wants to take over is still held by its sender.
+    "unsent",
+    # A renewal or an unlock has a verdict for each intent.
+    # The store has the ticket as the intent describes it.
     "stands",
+    # The ticket has gone as its process wanted: this request or an earlier one removed it, or
+    # someone took it over with its proof.
     "freed",
+    # Someone released the lock by force, or deleted it.
     "revoked",
+    # The store has no such ticket, and can't say why. To an ask: there is nothing to take over,
+    # or the request came late and its caller has left.
     "gone",
 ]
 
@@ -131,7 +158,8 @@ class Reply:
     verdicts: Sequence[Verdict] = ()
     fence: int = 0
     holder: HolderInfo | None = None  # with "busy", unless another program has the lock
-    limit: str = ""
+    awaited: str = ""  # with "recovering": who has yet to answer the roll call, if that is known
+    missing: Sequence[str] = ()  # the witnesses that it lacks. Only a store that forgets need look.
     epoch: Epoch | None = None  # the request did nothing, because this is the epoch now
 
 
@@ -141,6 +169,14 @@ class Unreachable(LockUnavailable):
 
 class NoReply(Unreachable):
     """The request was sent, and may have taken effect."""
+
+
+class Slow(Unreachable):
+    """The server may be there, but does not answer in time. A caller can wait that out."""
+
+
+class TimedOut(NoReply, Slow):
+    """The request was sent, and its reply did not come in time."""
 
 
 class Down(Unreachable):
@@ -163,11 +199,11 @@ Outcome = Reply | LockUnavailable
 class Message(NamedTuple):
     kind: Literal[
         "roll",  # an epoch has begun, or may have if `number` is 0
-        "open",  # its roll call has ended. Without a place, it may be any on that subscription.
+        "open",  # its roll call has ended
         "offer",  # a waiter has been granted the fence `number`, after its request `sequence`
         "ask",  # a waiter should ask again
         "lost",  # the grant with the fence `number` was revoked
-        "adopted",
+        "adopted",  # a resting ticket was taken over
         "gap",  # the subscription has opened or closed
     ]
     subscription: Subscription
@@ -182,3 +218,9 @@ class Observer(Protocol):
 
     def hear(self, message: Message) -> None:
         """Called on the backend's threads. It never blocks for long."""
+
+    def is_idle(self) -> bool:
+        """Whether the process has no ticket, and nothing to ask the store or to tell it."""
+
+    def runner_of(self, ticket_id: str) -> Callable[[], object] | None:
+        """A weak reference to the thread, task or greenlet that has this ticket, if any has."""

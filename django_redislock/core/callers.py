@@ -5,18 +5,19 @@ One body serves sync and async callers, every mode of lock, and every backend.
 
 from __future__ import annotations
 
+import collections
 import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
-from ..backends.messages import GRACE, TIMEOUT, Moving, Reply, Unacknowledged, Unreachable
-from ..exceptions import InvalidLock, LockBusy, LockLost, LockUnavailable
+from ..backends.messages import GRACE, TIMEOUT, Moving, Reply, Slow, Unacknowledged, Unreachable
+from ..exceptions import LockBusy, LockLost, LockUnavailable
 from .keeper import Keeper, timeout_for
 from .ports import Port
 from .table import BATCH
-from .ticket import CHECK_IN_EVERY, ENDING, HOLDING, WAITING, Ticket
+from .ticket import CHECK_IN_EVERY, ENDING, HOLDING, RELEASED_IN_DOUBT, TO_PARK, UNGRANTED, Ticket
 
 logger = logging.getLogger("django_redislock")
 
@@ -25,6 +26,8 @@ _LONGEST_SLEEP = 20.0
 _OVERTIME = GRACE + TIMEOUT
 _TRIES = 2  # the first may meet a connection that the server closed for being idle
 _PAUSE_WHILE_MOVING = 0.05
+# A lock that is to stay taken needs its process to tell the store, and that may be about to exit.
+_LONGEST_PARKING = 3.0
 
 
 async def take(
@@ -33,28 +36,30 @@ async def take(
     give_up_at: float,
     port: Port,
     adopts: Sequence[tuple[str, str]] = (),
+    rides_out_outages: bool = True,
 ) -> None:
     """Get those granted that are still waiting, in order. After an error, release them.
 
     `adopts` has, for each ticket, the id and the proof of one that it takes over.
+    Without `rides_out_outages`, a store that fails twice is an error even if there is time left.
     """
     keeper.start()
     if len(tickets) == 1:
-        fresh = tickets if tickets[0].state == WAITING else ()
+        fresh = tickets if tickets[0].state in UNGRANTED else ()
     else:
-        fresh = [ticket for ticket in tickets if ticket.state == WAITING]
+        fresh = [ticket for ticket in tickets if ticket.state in UNGRANTED]
     if adopts:
         for ticket, source in zip(tickets, adopts, strict=True):
-            await _acquire(keeper, (ticket,), give_up_at, port, source)
+            await _acquire(keeper, (ticket,), give_up_at, port, rides_out_outages, source)
     elif len(fresh) == 1:
-        await _acquire(keeper, fresh, give_up_at, port)
+        await _acquire(keeper, fresh, give_up_at, port, rides_out_outages)
     else:
         for batch in _batches(fresh):
             if len(batch) > 1:
-                await _acquire(keeper, batch, give_up_at, port)
+                await _acquire(keeper, batch, give_up_at, port, rides_out_outages)
             for ticket in batch:
-                if ticket.state == WAITING:
-                    await _acquire(keeper, (ticket,), give_up_at, port)
+                if ticket.state in UNGRANTED:
+                    await _acquire(keeper, (ticket,), give_up_at, port, rides_out_outages)
     if fresh and (len(tickets) > 1 or fresh[0].terms.max_hold):
         with keeper.mutex:
             fence = max(ticket.fence for ticket in tickets)
@@ -67,8 +72,8 @@ async def take(
 
 
 def _batches(tickets: Sequence[Ticket]) -> list[list[Ticket]]:
-    """Neighbours in one place. Taking them together keeps the order that rules out deadlock."""
-    runs = (list(run) for _, run in itertools.groupby(tickets, attrgetter("contact")))
+    """Neighbours in one shard. Taking them together keeps the order that rules out deadlock."""
+    runs = (list(run) for _, run in itertools.groupby(tickets, attrgetter("tracker")))
     return [run[start : start + BATCH] for run in runs for start in range(0, len(run), BATCH)]
 
 
@@ -77,23 +82,24 @@ async def _acquire(
     tickets: Sequence[Ticket],
     give_up_at: float,
     port: Port,
+    rides_out_outages: bool,
     adopts: tuple[str, str] | None = None,
 ) -> None:
     """One ticket waits its turn. Several are left as they are unless all are free."""
     ticket, clock, failures = tickets[0], keeper.clock, 0
     while True:
         with keeper.mutex:
-            now, news = clock(), ticket.news
-            errand = keeper.table.ask(now, tickets)
-        errand.may_queue, errand.adopts = now < give_up_at, adopts
-        [reply] = await port.exchange(keeper.backend, (errand,))
-        keeper.apply(errand, reply)
+            now, news = clock(), ticket.news + ticket.tracker.news
+            request = keeper.table.ask(now, tickets)
+        request.may_queue, request.adopts = now < give_up_at, adopts
+        [reply] = await port.exchange(keeper.backend, (request,))
+        keeper.apply(request, reply)
         if ticket.fence:
-            return
+            return keeper.wake(now + ticket.ttl / 3)
         left = give_up_at - clock()
         if isinstance(reply, LockUnavailable):
             failures += 1
-            pause = _pause_after(reply, failures, ticket, left)
+            pause = _pause_after(reply, failures, ticket, left if rides_out_outages else 0)
         elif "apart" in reply.verdicts:
             return
         else:
@@ -110,9 +116,10 @@ def _pause_after(error: LockUnavailable, failures: int, ticket: Ticket, left: fl
         return _PAUSE_WHILE_MOVING if failures > 1 else 0
     if isinstance(error, Unreachable) and failures < _TRIES:
         return 0
-    # A newcomer is told at once. A waiter rides the outage out, until the keeper gets through.
-    endless = left == math.inf and isinstance(error, Unreachable | Unacknowledged)
-    if left > 0 and (ticket.sequence or endless):
+    # A store that is down is reported at once, unless the caller has a place in line to lose or
+    # waits for ever. One that is slow is waited for. The keeper wakes us when it gets through.
+    may_pass = Unreachable if left == math.inf else Slow
+    if left > 0 and (ticket.sequence or isinstance(error, may_pass | Unacknowledged)):
         return min(left, _LONGEST_SLEEP)
     raise LockUnavailable(str(error), name=ticket.name) from error.__cause__
 
@@ -129,12 +136,6 @@ def _pause_before_asking_again(reply: Reply, ticket: Ticket, left: float) -> flo
         elif holder and holder.resting:
             held_by = f"stays taken for {holder.expires_in:.0f} s more, after a run of {holder}"
         raise LockBusy(f"Lock {name!r} {held_by}.", name=name, holder=holder)
-    if verdict == "limit":
-        raise InvalidLock(
-            f"Lock {name!r} is in use with limit={reply.limit}, and this caller asks for "
-            f"limit={ticket.terms.mode}. All callers must give the same limit.",
-            name=name,
-        )
     if verdict == "gone":
         raise LockLost(
             f"Lock {name!r} can't be resumed: its token has expired, has been used, or is not one "
@@ -146,11 +147,11 @@ def _pause_before_asking_again(reply: Reply, ticket: Ticket, left: float) -> flo
             f"Lock {name!r} can't be resumed yet: its sender's transaction is open.", name=name
         )
     if left < -_OVERTIME:
-        raise LockUnavailable(
-            f"Lock {name!r} can't be granted yet: Redis has lost its data, and is waiting to hear "
-            "from a process that may hold it. Or it takes longer to answer than the ttl allows.",
-            name=name,
-        )
+        awaited = reply.awaited or "a process that may hold it"
+        reason = f"the server has lost its data, and is waiting to hear from {awaited}"
+        if verdict == "granted":
+            reason = "the server takes longer to answer than the ttl allows"
+        raise LockUnavailable(f"Lock {name!r} can't be granted yet: {reason}.", name=name)
     if verdict == "unsent":
         return CHECK_IN_EVERY / 5
     return min(CHECK_IN_EVERY, ticket.ttl / 3) if verdict in ("recovering", "paused") else 0
@@ -164,10 +165,10 @@ def _accept_offer(keeper: Keeper, ticket: Ticket) -> bool:
         keeper.table.file(ticket)
         # So that the whole lease is ours even if the work stalls the process at once.
         short = ticket.kept_until < ticket.deadline
-        errands = keeper.table.errands_for(now, ticket.contact, (ticket,)) if short else ()
-    for errand in errands:
-        keeper.backend.post(errand)
-    keeper.wake(ticket.contact.due_at)
+        requests = keeper.table.requests_for(now, (ticket,)) if short else ()
+    for request in requests:
+        keeper.backend.post(request)
+    keeper.wake(ticket.due_at())
     return True
 
 
@@ -175,7 +176,7 @@ async def confirm(keeper: Keeper, ticket: Ticket, port: Port) -> None:
     """Wait until a holder that is in doubt is sure or lost."""
     while True:
         with keeper.mutex:
-            now, news = keeper.clock(), ticket.news
+            now, news = keeper.clock(), _news_of(ticket)
             if is_lost(keeper, ticket) or ticket.state != HOLDING or now < ticket.sure_until:
                 return
         keeper.wake()
@@ -196,7 +197,7 @@ async def renew(keeper: Keeper, tickets: Sequence[Ticket], port: Port) -> None:
     timeout = timeout_for(min(ticket.ttl for ticket in tickets))
     started, failures = keeper.clock(), 0
     while pending := [t for t in tickets if t.state == HOLDING and t.asked_at < started]:
-        news = pending[0].news
+        news = _news_of(pending[0])
         sent, failure = await _report(keeper, pending, timeout, port)
         if failure and (failures := failures + 1) >= _TRIES:
             raise LockUnavailable(str(failure), name=pending[0].name) from failure.__cause__
@@ -214,27 +215,39 @@ async def finish(
     """
     failure, failures = None, 0
     while pending := [t for t in tickets if t.state in ENDING]:
-        news = pending[0].news
         if failures < _TRIES:
+            ticket, news = pending[0], pending[0].news + pending[0].tracker.news
             sent, failure = await _report(keeper, pending, TIMEOUT, port)
             failures += failure is not None
-            if sent:
-                continue
+            if not sent:
+                await _await_verdict(keeper, ticket, news, ticket.deadline, port)
+        elif ticket_in_doubt := next((t for t in pending if t.state in RELEASED_IN_DOUBT), None):
+            until = ticket_in_doubt.deadline if patient else 0
+            await _await_verdict(keeper, ticket_in_doubt, _news_of(ticket_in_doubt), until, port)
+        elif parking := [t for t in pending if _is_worth_waiting_to_park(t, keeper.clock())]:
+            await _sleep(keeper, parking[0], _news_of(parking[0]), CHECK_IN_EVERY, port)
         else:
-            unproven = [t for t in pending if t.is_unproven]
-            if not unproven:
-                name = pending[0].name
-                return logger.warning(
-                    "Lock %r was not released, and will be retried: %s", name, failure
-                )
-            pending, news = unproven, unproven[0].news
-        ticket = pending[0]
-        if (patient or failures < _TRIES) and (left := ticket.deadline - keeper.clock()) > 0:
-            await _sleep(keeper, ticket, news, min(left, CHECK_IN_EVERY), port)
-        else:
-            with keeper.mutex:
-                ticket.lose()
-                keeper.table.file(ticket)
+            name = pending[0].name
+            return logger.warning(
+                "Lock %r was not released, and will be retried: %s", name, failure
+            )
+
+
+async def _await_verdict(
+    keeper: Keeper, ticket: Ticket, news: int, until: float, port: Port
+) -> None:
+    """Sleep a little, or count the ticket as lost if the time is up."""
+    if (left := until - keeper.clock()) > 0:
+        await _sleep(keeper, ticket, news, min(left, CHECK_IN_EVERY), port)
+    else:
+        with keeper.mutex:
+            ticket.lose()
+            keeper.table.file(ticket)
+
+
+def _is_worth_waiting_to_park(ticket: Ticket, now: float) -> bool:
+    until = min(ticket.released_at + _LONGEST_PARKING, ticket.rests_until)
+    return ticket.state in TO_PARK and now < until
 
 
 async def _report(
@@ -243,15 +256,18 @@ async def _report(
     """Send what the tickets need, up to the first failure. Returns whether anything was sent."""
     runs: Iterable[Sequence[Ticket]] = (tickets,)
     if len(tickets) > 1:
-        runs = _batches(sorted(tickets, key=lambda ticket: ticket.contact.number))
+        by_shard = collections.defaultdict(list)
+        for ticket in tickets:
+            by_shard[ticket.tracker].append(ticket)
+        runs = [batch for some in by_shard.values() for batch in _batches(some)]
     sent, failure = False, None
     for run in runs:
         with keeper.mutex:
-            errands = keeper.table.errands_for(keeper.clock(), run[0].contact, run)
-        if errands:
+            requests = keeper.table.requests_for(keeper.clock(), run)
+        if requests:
             sent = True
-            for index, outcome in enumerate(await port.exchange(keeper.backend, errands, timeout)):
-                keeper.apply(errands[index], outcome)
+            for index, outcome in enumerate(await port.exchange(keeper.backend, requests, timeout)):
+                keeper.apply(requests[index], outcome)
                 if isinstance(outcome, LockUnavailable):
                     failure = outcome
         if failure:
@@ -259,12 +275,16 @@ async def _report(
     return sent, failure
 
 
+def _news_of(ticket: Ticket) -> int:
+    return ticket.news + ticket.tracker.news
+
+
 async def _sleep(keeper: Keeper, ticket: Ticket, news: int, seconds: float, port: Port) -> None:
     """Until the ticket has later news than that, or the time is up."""
     alarm = port.alarm()
     ring: Callable[[], None] = alarm.ring
     with keeper.mutex:
-        if ticket.news != news:
+        if _news_of(ticket) != news:
             return
         ticket.add_alarm(ring)
     try:

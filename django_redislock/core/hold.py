@@ -14,7 +14,7 @@ from .. import signals
 from ..backends.messages import Terms
 from ..utils import threads
 from .keeper import Keeper
-from .ticket import HOLDING, LOST, WAITING, Ticket
+from .ticket import HOLDING, LOST, UNRELEASED, Ticket
 
 logger = logging.getLogger("django_redislock")
 
@@ -58,7 +58,7 @@ class Hold:
 
     def __del__(self) -> None:
         try:
-            unreleased = self.ticket.state in (WAITING, HOLDING, LOST)
+            unreleased = self.ticket.state in UNRELEASED
         except AttributeError:  # a signal's exception has cut __init__ short
             return
         if (unreleased or self._open_grant) and not self.inherited:

@@ -1,5 +1,10 @@
 """Looking after a process's tickets: what happens with no caller waiting for it.
 
+The keeper renews leases, checks waiters in, sends heartbeats, puts tickets back after the store
+has forgotten them, and retries releases. It works in rounds, which do no I/O: a round reviews the
+schedules, and starts one exchange with each server that has requests due and none under way. So a
+server that hangs delays no other, and leases still run out on time.
+
 Like `callers`, it is coroutines over a port, and takes its time from the clock that it is
 given. Threads drive them in production, and a virtual clock does in the simulation.
 """
@@ -13,25 +18,37 @@ import logging
 import math
 import random
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable
+from operator import attrgetter
 
 from ..backends.base import BaseBackend
-from ..backends.messages import GRACE, TIMEOUT, Message, Moving, Outcome, Reply
+from ..backends.messages import (
+    GRACE,
+    TIMEOUT,
+    Epoch,
+    Message,
+    Moving,
+    Outcome,
+    Reply,
+    Request,
+    Shard,
+)
 from ..exceptions import LockUnavailable
 from ..utils.backoff import backoff
 from ..utils.threads import Mutex, report_soon
-from .contact import Contact
 from .ports import Driver, Port
-from .table import BATCH, Errand, TicketTable
-from .ticket import CHECK_IN_EVERY, ENDING, HOLDING, RESTING, Ticket
+from .schedule import Schedule
+from .table import BATCH, TicketTable
+from .ticket import CHECK_IN_EVERY, HOLDING, RELEASED_SURE, RESTING, Ticket
 
 logger = logging.getLogger("django_redislock")
 
-Work = list[tuple[Contact, list[Ticket]]]
+_TICKETS_PER_EXCHANGE = 5 * BATCH
+_PAUSE_BETWEEN_REVIEWS = 0.001  # lets other threads have the mutex
 
 
-class Lane:
-    """The keeper's traffic with one server, so that one that hangs delays no other."""
+class _Server:
+    """How the keeper's exchanges with one server stand."""
 
     busy = False
     failures = 0  # in a row
@@ -52,14 +69,14 @@ class Keeper:
         self.process = process
         self.clock = clock
         self.table = TicketTable(process)
-        # Guards the book, and is never held during I/O. Reentrant, for finalizers.
+        # Guards the table, and is never held during I/O. Reentrant, for finalizers.
         self.mutex = Mutex(threading.RLock())
         self.stopped = False
         self._driver = driver
         self._chance = chance
         self._alarm = driver.alarm()
         self._next_round = math.inf
-        self._lanes: dict[Hashable, Lane] = collections.defaultdict(Lane)
+        self._servers: dict[Hashable, _Server] = collections.defaultdict(_Server)
         self._dropped: collections.deque[tuple[Ticket, bool]] = collections.deque()
         self.start = driver.once(self._run)
 
@@ -80,25 +97,43 @@ class Keeper:
         self._dropped.append((ticket, free))
         self.wake()
 
-    def apply(self, errand: Errand, outcome: Outcome) -> None:
-        contact = errand.contact
+    def is_idle(self) -> bool:
         with self.mutex:
-            self.table.apply(self.clock(), errand, outcome)
-            if type(outcome) is Reply and outcome.epoch and outcome.epoch.new:
-                self._spread_news(contact)
-        if contact.due_at < self._next_round:
-            self.wake(contact.due_at)
+            return all(schedule.is_idle() for schedule in list(self.table.schedules.values()))
 
-    def _spread_news(self, contact: Contact) -> None:
+    def runner_of(self, ticket_id: str) -> Callable[[], object] | None:
+        if not (ticket := self.table.tickets.get(ticket_id)):
+            return None
+        owner = ticket.owner()
+        return (owner and owner.runner) or (lambda: None)
+
+    def apply(self, request: Request, outcome: Outcome) -> None:
+        table = self.table
+        with self.mutex:
+            revision = table.revision
+            if type(outcome) is Reply and outcome.epoch:
+                self._report_epoch(request.shard, outcome.epoch)
+            table.apply(self.clock(), request, outcome)
+        if table.revision != revision:
+            self.wake()
+
+    def _report_epoch(self, shard: Shard, epoch: Epoch) -> None:
+        if epoch.previous or self.table.schedules[shard].tracker.last_id not in (0, epoch.id):
+            self.backend.history.record_forgetting(epoch)
+        if epoch.new:
+            self._spread_news(shard)
+
+    def _spread_news(self, shard: Shard) -> None:
         """Begin the neighbours' roll calls now, or each would pause its callers in turn."""
-        now, lane = self.clock(), self._lanes[self.backend.server_of(contact.shard)]
-        if now >= lane.spread_at + GRACE:
-            lane.spread_at = now
-            for shard in self.backend.neighbours(contact.shard):
-                self.table.contact(shard).wants_touch |= shard != contact.shard
+        now, server = self.clock(), self._servers[self.backend.server_of(shard)]
+        if now >= server.spread_at + GRACE:
+            server.spread_at = now
+            for other in self.backend.neighbours(shard):
+                self.table.schedule_of(other).tracker.wants_heartbeat |= other != shard
+            self.wake()
 
     async def _run(self) -> None:
-        while not (self.stopped or (self.backend.retired and self._is_idle())):
+        while not (self.stopped or (self.backend.retired and self._only_resting())):
             self._next_round = math.inf  # so that whatever comes during the round wakes us
             try:
                 with self.mutex:
@@ -111,35 +146,30 @@ class Keeper:
         self.stopped = True
         self.backend.close()
 
-    def _is_idle(self) -> bool:
+    def _only_resting(self) -> bool:
         return all(ticket.state == RESTING for ticket in list(self.table.tickets.values()))
 
     def _round(self, now: float) -> float:
         """Start what is due, and return when the next round is."""
         while self._dropped:
             self._let_go(now, *self._dropped.popleft())
-        table, next_round = self.table, now + self._driver.longest_sleep
-        work: dict[Lane, Work] = {}
-        for contact in list(table.contacts.values()):
-            if not (contact.tickets or contact.wants_touch or contact.owes_answer):
-                contact.due_at = math.inf
+        next_round = now + self._driver.longest_sleep
+        work: dict[_Server, list[Schedule]] = {}
+        for shard, schedule in list(self.table.schedules.items()):
+            if schedule.is_idle():
                 continue
-            lane = self._lanes[self.backend.server_of(contact.shard)]
-            can_send = not lane.busy and now >= lane.retry_at
-            tickets = []
-            if now >= contact.review_at(can_send):
-                tickets = table.review(now, contact)
-                contact.backlog, contact.reviewed_at = bool(tickets) and not can_send, now
-            next_round = min(next_round, contact.review_at(can_send and not tickets))
-            if not can_send:
-                next_round = next_round if lane.busy else min(next_round, lane.retry_at)
-            elif tickets or table.needs_touch(now, contact):
-                work.setdefault(lane, []).append((contact, tickets))
-            else:
-                next_round = min(next_round, contact.touch_at())
-        for lane, some in work.items():
-            self._driver.spawn(functools.partial(self._serve, lane, some))
-            lane.busy = True
+            self.table.review(now, schedule)
+            if (review_at := schedule.review_at()) <= now:
+                review_at = self.clock() + _PAUSE_BETWEEN_REVIEWS
+            server = self._servers[self.backend.server_of(shard)]
+            send_at = math.inf if server.busy else max(schedule.send_at(), server.retry_at)
+            if send_at <= now:
+                work.setdefault(server, []).append(schedule)
+                send_at = math.inf
+            next_round = min(next_round, review_at, send_at)
+        for server, schedules in work.items():
+            self._driver.spawn(functools.partial(self._serve, server, schedules))
+            server.busy = True
         return next_round
 
     def _let_go(self, now: float, ticket: Ticket, free: bool) -> None:
@@ -150,72 +180,64 @@ class Keeper:
             ticket.stop_renewing()
         self.table.file(ticket)
 
-    async def _serve(self, lane: Lane, work: Work, port: Port) -> None:
-        failure, sent = None, False
-        ttls = [t.ttl for _, tickets in work for t in tickets if t.state == HOLDING]
-        timeout = timeout_for(min(ttls, default=math.inf))
-        unheard = [t for _, tickets in work for t in tickets if t.sure_at_release and not t.lost]
+    async def _serve(self, server: _Server, schedules: list[Schedule], port: Port) -> None:
+        """One exchange. Its requests are made just before they are sent."""
+        failure: LockUnavailable | None = None
+        requests: list[Request] = []
+        released: list[Ticket] = []
+        timeout = TIMEOUT
         try:
-            for errands in self._errands(work):
-                for errand in errands:
-                    errand.by_keeper = True
-                outcomes = await port.exchange(self.backend, errands, timeout)
-                sent = True
-                for errand, outcome in zip(errands, outcomes, strict=True):
-                    self.apply(errand, outcome)
-                    if isinstance(outcome, LockUnavailable):
+            with self.mutex:
+                requests, released = self._gather(self.clock(), schedules)
+            ttls = [t.ttl for request in requests for t in request.tickets if t.state == HOLDING]
+            timeout = timeout_for(min(ttls, default=math.inf))
+            if requests and not self.stopped:
+                outcomes = await port.exchange(self.backend, requests, timeout)
+                for request, outcome in zip(requests, outcomes, strict=True):
+                    self.apply(request, outcome)
+                    if not isinstance(outcome, Reply | Moving):  # a move pauses only its shard
                         failure = outcome
-                if failure and not isinstance(failure, Moving):
-                    break
         except Exception as error:
             logger.exception("Renewing locks failed.")
             failure = LockUnavailable(str(error))
+            with self.mutex:
+                for schedule in schedules:
+                    schedule.review_all()
         finally:
             with self.mutex:
-                self._end_service(lane, work, failure, sent, timeout)
+                server.busy = False
+                if failure:
+                    self._back_off(server, failure, timeout)
+                elif requests:
+                    server.failures = 0
             self.wake()
-        for ticket in unheard:  # its caller has gone on, so this is all that can be done
+        for ticket in released:  # its caller has gone on, so this is all that can be done
             if ticket.lost and self.clock() < ticket.kept_until:
                 logger.error("Lock %r may have been lost before it was released.", ticket.name)
 
-    def _errands(self, work: Work) -> Iterator[Sequence[Errand]]:
-        """As many as go in one exchange. Each is made just before it is sent."""
-        errands: list[Errand] = []
-        for contact, tickets in work:
-            needed = False
-            for start in range(0, len(tickets), BATCH):
-                with self.mutex:
-                    now, batch = self.clock(), tickets[start : start + BATCH]
-                    # One that was released since it came due is its caller's to report.
-                    batch = [t for t in batch if t.state not in ENDING or t.due_at() <= now]
-                    more = self.table.errands_for(now, contact, batch)
-                errands, needed = errands + more, needed or bool(more)
-                if sum(len(errand.intents) for errand in errands) >= 4 * BATCH:
-                    yield errands
-                    errands = []
-            with self.mutex:
-                # Renewals that Redis turns away as moving would leave the others in doubt.
-                moving = self.clock() < contact.one_by_one_until
-                if (moving or not needed) and self.table.needs_touch(self.clock(), contact):
-                    errands.append(self.table.touch(self.clock(), contact))
-        if errands and not self.stopped:
-            yield errands
+    def _gather(self, now: float, schedules: list[Schedule]) -> tuple[list[Request], list[Ticket]]:
+        """The requests that are due, and those of their tickets whose work ended while sure."""
+        requests: list[Request] = []
+        released: list[Ticket] = []
+        room = _TICKETS_PER_EXCHANGE
+        for schedule in sorted(schedules, key=attrgetter("served_at")):
+            self.table.review(now, schedule)
+            tickets = schedule.take_due(now, room)
+            room -= len(tickets)
+            released += [ticket for ticket in tickets if ticket.state in RELEASED_SURE]
+            requests += self.table.requests_for(now, tickets)
+            if now >= schedule.heartbeat_at():
+                requests.append(self.table.heartbeat(now, schedule))
+        for request in requests:
+            request.by_keeper = True
+        return requests, released
 
-    def _end_service(
-        self, lane: Lane, work: Work, failure: LockUnavailable | None, sent: bool, timeout: float
-    ) -> None:
-        lane.busy = False
-        if failure is None:
-            lane.failures = 0 if sent else lane.failures
-            return
-        if not lane.failures:
+    def _back_off(self, server: _Server, failure: LockUnavailable, timeout: float) -> None:
+        if not server.failures:
             _warn_soon("Locks can't be renewed or released, and will be retried: %s", failure)
         # The first failure may only be a connection that was closed for being idle.
-        longest = CHECK_IN_EVERY if isinstance(failure, Moving) else timeout / 2
-        lane.retry_at = self.clock() + backoff(lane.failures, longest, self._chance)
-        lane.failures += 1
-        for contact, _ in work:
-            contact.backlog = True
+        server.retry_at = self.clock() + backoff(server.failures, timeout / 2, self._chance)
+        server.failures += 1
 
 
 def _warn_soon(text: str, *values: object) -> None:

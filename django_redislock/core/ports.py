@@ -119,7 +119,7 @@ class _LoopAlarm:
             timer.cancel()
 
 
-class _Convoy:
+class _Pipeline:
     """One loop's requests for one server. Those that come while others are out go together."""
 
     LONGEST = 100  # intents in one exchange, so that a socket's buffer takes it whole
@@ -128,7 +128,7 @@ class _Convoy:
         self.waiting: list[tuple[Sequence[Request], asyncio.Future[list[Outcome]]]] = []
         self._key = key
         self._backend = backend
-        _convoys[key] = weakref.ref(self, functools.partial(_forget_convoy, key))
+        _pipelines[key] = weakref.ref(self, functools.partial(_forget_pipeline, key))
 
     def send(self, requests: Sequence[Request], timeout: float) -> Awaitable[list[Outcome]]:
         return self._backend.exchange_on_loop(requests, timeout) or _in_thread(
@@ -156,21 +156,21 @@ class _Convoy:
         self._end()
 
     def _end(self, task: object = None) -> None:
-        if (ref := _convoys.get(self._key)) and ref() is self:
-            del _convoys[self._key]
+        if (ref := _pipelines.get(self._key)) and ref() is self:
+            del _pipelines[self._key]
         for some, future in self.waiting:
             if not future.get_loop().is_closed():
-                settle(future, [NoReply("The request to Redis was cancelled.")] * len(some))
+                settle(future, [NoReply("The request was cancelled.")] * len(some))
 
 
 # Weak, so that a loop that is closed in mid-exchange leaves nothing here.
 # A WeakValueDictionary would raise and catch an error for each request.
-_convoys: dict[Hashable, weakref.ref[_Convoy]] = {}
+_pipelines: dict[Hashable, weakref.ref[_Pipeline]] = {}
 
 
-def _forget_convoy(key: Hashable, ref: weakref.ref[_Convoy]) -> None:
-    if _convoys.get(key) is ref:  # else a later one has taken its place
-        del _convoys[key]
+def _forget_pipeline(key: Hashable, ref: weakref.ref[_Pipeline]) -> None:
+    if _pipelines.get(key) is ref:  # else a later one has taken its place
+        del _pipelines[key]
 
 
 class AsyncPort:
@@ -179,15 +179,15 @@ class AsyncPort:
     ) -> list[Outcome]:
         loop = asyncio.get_running_loop()
         key = (id(loop), backend, backend.server_of(requests[0].shard))
-        if (ref := _convoys.get(key)) and (convoy := ref()):
+        if (ref := _pipelines.get(key)) and (pipeline := ref()):
             future: asyncio.Future[list[Outcome]] = loop.create_future()
-            convoy.waiting.append((requests, future))
+            pipeline.waiting.append((requests, future))
             return await future
-        convoy = _Convoy(key, backend)
+        pipeline = _Pipeline(key, backend)
         try:
-            return await convoy.send(requests, timeout)
+            return await pipeline.send(requests, timeout)
         finally:
-            convoy.send_the_rest(loop)
+            pipeline.send_the_rest(loop)
 
     def alarm(self) -> Alarm:
         return _LoopAlarm()

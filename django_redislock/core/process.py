@@ -14,7 +14,7 @@ from ..utils.clock import monotonic
 from ..utils.threads import Mutex, register_at_fork
 from .keeper import Keeper
 from .ports import ThreadDriver
-from .ticket import ENDING
+from .ticket import ENDING, TO_PARK
 
 _LONGEST_EXIT_DELAY = 3.0
 
@@ -44,12 +44,15 @@ register_at_fork(after_in_child=_stop_inherited_keepers)
 
 
 @atexit.register
-def _finish_releases() -> None:
-    """Such as that of a task that was cancelled as its event loop closed."""
+def finish_releases() -> None:
+    """Wait for those that the keeper has yet to send, as for a task that was cancelled.
+
+    In an outage, only a lock that is to stay taken is waited for. The others will expire.
+    """
     give_up_at = monotonic() + _LONGEST_EXIT_DELAY
     for keeper in _keepers:
         while keeper.backend.pid == os.getpid() and monotonic() < give_up_at:
             tickets = list(keeper.table.tickets.values())
-            if not any(t.state in ENDING and not t.contact.failed for t in tickets):
+            if not any(t.state in (TO_PARK if t.tracker.failing else ENDING) for t in tickets):
                 break
             time.sleep(0.01)

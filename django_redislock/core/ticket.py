@@ -1,7 +1,14 @@
 """One caller's place in one lock's line, as its own process knows it.
 
-Only this module writes a ticket's fields. It has no clock and no I/O: each event comes
-with `now`, and `due_at` says when the next request is wanted.
+A ticket is a state machine, and `TRANSITIONS` is all of it. An event that a state doesn't list
+leaves the state as it is, since replies and messages may come late or twice. The other fields are
+times, numbers from the store, and counts of requests that are unaccounted for.
+
+A release doesn't end a ticket at once. Its state records whether the holder was sure or in doubt
+at that moment, because work that ended in doubt counts only if the store confirms the lock.
+
+Only this module writes a ticket's fields. It has no clock and no I/O: each event comes with `now`,
+and `due_at` says when the next request is wanted.
 """
 
 from __future__ import annotations
@@ -9,38 +16,66 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from ..backends.messages import OFFER_LEASE, TIMEOUT, Intent, Terms, Verdict
+from ..backends.messages import LONGEST_DELAY, OFFER_LEASE, TIMEOUT, Intent, Terms, Verdict
+from .epoch import SURE_FOR, EpochTracker, Session
 
-if TYPE_CHECKING:
-    from .contact import Contact, View
-
-WAITING = "waiting"
+WAITING = "waiting"  # its caller is to ask, and no reply says that the store has it
+RETRYING = "retrying"  # its caller is to ask again, and the store may have it
+QUEUED = "queued"  # it stands in line, and the keeper checks it in
+OFFERED = "offered"  # a message says that its turn has come
 HOLDING = "holding"  # sure or in doubt
 LOST = "lost"  # its caller is still at work
 PARKING = "parking"  # released, and to stay taken for `min_hold` or a hand-over
-RESTING = "resting"
-LEAVING = "leaving"
+PARKING_IN_DOUBT = "parking in doubt"
+RESTING = "resting"  # the store keeps it taken
+LEAVING = "leaving"  # released, and to be removed
+LEAVING_IN_DOUBT = "leaving in doubt"
+LEAVING_LOST = "leaving, lost"
+WITHDRAWING = "withdrawing"  # to be removed, with no work that depends on the verdict
 ENDED = "ended"
+ENDED_LOST = "ended, lost"
 
-ENDING = (LEAVING, PARKING)  # the store has yet to hear of the release
-OVER = (ENDED, LOST)  # it needs no request
-
+_END_OF_A_WAIT = {"granted": HOLDING, "released": WITHDRAWING, "finished": ENDED}
 TRANSITIONS = {
-    WAITING: {"granted": HOLDING, "released": LEAVING, "finished": ENDED},
-    HOLDING: {"lost": LOST, "released": LEAVING, "parked": PARKING},
-    LOST: {"released": LEAVING},
-    PARKING: {"confirmed": RESTING, "lost": LEAVING, "finished": ENDED},
-    RESTING: {"lost": LEAVING, "finished": ENDED},
-    LEAVING: {"lost": LEAVING, "finished": ENDED},
+    WAITING: {"stored": RETRYING, "queued": QUEUED, "offered": OFFERED, **_END_OF_A_WAIT},
+    RETRYING: {"queued": QUEUED, "offered": OFFERED, **_END_OF_A_WAIT},
+    QUEUED: {"called": RETRYING, "offered": OFFERED, **_END_OF_A_WAIT},
+    OFFERED: {"declined": RETRYING, **_END_OF_A_WAIT},
+    HOLDING: {
+        "lost": LOST,
+        "released": LEAVING,
+        "released in doubt": LEAVING_IN_DOUBT,
+        "parked": PARKING,
+        "parked in doubt": PARKING_IN_DOUBT,
+    },
+    LOST: {"released": LEAVING_LOST},
+    PARKING: {"confirmed": RESTING, "lost": LEAVING_LOST, "finished": ENDED},
+    PARKING_IN_DOUBT: {"confirmed": RESTING, "lost": LEAVING_LOST, "finished": ENDED},
+    RESTING: {"lost": WITHDRAWING, "finished": ENDED},
+    LEAVING: {"lost": LEAVING_LOST, "finished": ENDED},
+    LEAVING_IN_DOUBT: {"lost": LEAVING_LOST, "finished": ENDED},
+    LEAVING_LOST: {"finished": ENDED_LOST},
+    WITHDRAWING: {"finished": ENDED},
     ENDED: {},
+    ENDED_LOST: {},
 }
+
+UNGRANTED = frozenset({WAITING, RETRYING, QUEUED, OFFERED})
+UNRELEASED = UNGRANTED | {HOLDING, LOST}
+TO_PARK = frozenset({PARKING, PARKING_IN_DOUBT})
+TO_REMOVE = frozenset({LEAVING, LEAVING_IN_DOUBT, LEAVING_LOST, WITHDRAWING})
+ENDING = TO_PARK | TO_REMOVE  # the store has yet to hear of the release
+RELEASED_SURE = frozenset({PARKING, LEAVING})
+RELEASED_IN_DOUBT = frozenset({PARKING_IN_DOUBT, LEAVING_IN_DOUBT})
+OVER = frozenset({LOST, ENDED, ENDED_LOST})  # it needs no request
+_AFTER_A_LOSS = frozenset({LOST, LEAVING_LOST, ENDED_LOST})
+_WITH_A_GRANT = RELEASED_SURE | RELEASED_IN_DOUBT | {HOLDING, RESTING}
 
 CHECK_IN_EVERY = 0.25  # for waiters, and for releases that their callers have left undone
 _POLL_EVERY = 0.5  # without messages, only a renewal finds a forced release
 _CONFIRM_OFFER_AFTER = 0.05  # most holders are done by then
-_LONGEST_DELAY = 120.0  # of a request in the network
 
 # A holder stops believing a little before the server does: clocks run at
 # slightly different rates, and the server counts whole milliseconds.
@@ -49,6 +84,10 @@ _ROUNDING_MARGIN = 0.002
 
 
 class Owner(Protocol):
+    @property
+    def runner(self) -> Callable[[], object] | None:
+        """A weak reference to the thread, task or greenlet that asked."""
+
     def report_loss_soon(self) -> None: ...
 
 
@@ -61,32 +100,31 @@ class Ticket:
     name: str
     terms: Terms
     ttl: float
-    contact: Contact
+    tracker: EpochTracker  # of its shard
+    session: Session  # in which it was last confirmed, or made
     owner: FindOwner
 
     state: str = WAITING
-    lost: bool = False  # for good, also after the release
-    fence: int = 0
-    wanted_fence: int = 0  # of the names that it was taken with
-    revoked_fence: int = -1  # the news can come before the grant does
+    lost: bool = False  # follows from the state. It is a field because each write asks.
 
-    # What the store has said, or may have done.
-    view: View | None = None  # in which it was last confirmed
-    sequence: int = 0  # of the last reply that had it waiting
-    asked_at: float = 0.0  # when the last request that confirmed it was sent
-    unanswered: int = 0  # requests that could put it into the store, and may still arrive
-    endings_sent: int = 0  # requests to end or park it that may have taken effect
-    stored: bool = False  # an answered request may have put it there
-    queued: bool = False
-    offer: tuple[int, int] = (0, 0)  # a fence that came by message, and the sequence it answers
+    # Numbers from the store.
+    fence: int = 0
+    wanted_fence: int = 0  # the highest of the names that it was taken with
+    revoked_fence: int = -1  # the news can come before the grant does
+    sequence: int = 0  # of the last request that found it in line
+    offer: tuple[int, int] = (0, 0)  # the fence that was offered, and the sequence that it answers
+
+    # Requests whose effect is unknown.
+    unanswered: int = 0  # those that could put it into the store, and may still arrive
+    endings_sent: int = 0  # those that may have removed or parked it
 
     # Its times.
+    asked_at: float = 0.0  # when the last request that confirmed it was sent
     granted_at: float = 0.0
     kept_until: float = 0.0  # the store has promised it until then
     deadline: float = 0.0  # it is lost by then. Later than `kept_until` only just after an offer.
     ends_at: float = math.inf  # no renewal goes past this
     released_at: float = 0.0
-    sure_at_release: bool = False
     rests_until: float = 0.0
     proof: str = ""  # of a hand-over
 
@@ -98,219 +136,244 @@ class Ticket:
     @property
     def sure_until(self) -> float:
         """After this, a holder is in doubt."""
-        if self.state != HOLDING or not self.view:
-            return -math.inf
-        return self.kept_until if self.kept_until < self.view.sure_until else self.view.sure_until
+        return self.alone_until() if self.state == HOLDING and self.session.open else -math.inf
 
-    @property
+    def alone_until(self) -> float:
+        """Nobody else is granted the lock before this, even if the store forgets."""
+        session, shown_at = self.session, self.asked_at
+        if session.checked_at > shown_at and self.id not in session.unchecked:
+            shown_at = session.checked_at
+        return min(self.kept_until, shown_at + SURE_FOR)
+
     def is_behind(self) -> bool:
         """Whether it has a grant that the present epoch has not confirmed."""
-        return (
-            self.view is not None
-            and self.view.epoch.id != self.contact.epoch.id
-            and self.fence > 0
-            and not self.lost
-        )
+        return self.state in _WITH_A_GRANT and self.session.epoch.id != self.tracker.epoch.id
 
-    @property
-    def is_unproven(self) -> bool:
-        """Whether it was released in doubt. Work that ended sooner needs no word from the store."""
-        return not (self.sure_at_release or self.lost) and self.fence > 0
+    def is_unconfirmed(self) -> bool:
+        """Whether it relies on a session that has ended, so that a request should not wait."""
+        return not self.session.open and self.state in (QUEUED, HOLDING, RESTING)
 
-    def interval(self) -> float:
-        """The time between its requests."""
-        if self.state == HOLDING:
-            usual = self.ttl / 3
-        elif self.state == RESTING:
-            usual = math.inf
-        else:
-            return CHECK_IN_EVERY
-        return usual if self.view and self.view.subscription else min(usual, _POLL_EVERY)
+    def can_be_put_back(self, now: float) -> bool | None:
+        """Of a ticket that is behind. None means that the answer is on its way."""
+        if self.state != RESTING:
+            return self.tracker.can_vouch_for(self.session, self.kept_until)
+        # Its token may have been used unheard, and the tombstone that says so may have expired.
+        if (
+            self.proof
+            and self.tracker.epoch.previous
+            and now > self.session.heard_at + LONGEST_DELAY
+        ):
+            return False
+        return self.tracker.can_vouch_for(self.session, math.inf)
 
     def due_at(self) -> float:
-        """When the keeper should next send a request for it."""
-        if self.state in ENDING:
+        """When the keeper should next send a request for it, if its session lasts."""
+        state = self.state
+        if state in ENDING:
             return self.released_at + CHECK_IN_EVERY  # until then, its caller tries
-        if self.state == WAITING and (self.offer[0] or not self.queued):
-            return math.inf  # it is its caller's turn
-        if self.view is not self.contact.view:
-            return 0
-        if self.kept_until < self.deadline:
-            return min(self.granted_at + _CONFIRM_OFFER_AFTER, self.asked_at + self.interval())
-        return self.asked_at + self.interval()
+        if state == QUEUED:
+            interval = CHECK_IN_EVERY
+        elif state in (HOLDING, RESTING):
+            interval = self.ttl / 3 if state == HOLDING else math.inf
+            if not self.session.subscription:
+                interval = min(interval, _POLL_EVERY)
+        else:
+            interval = math.inf
+        if interval == math.inf:
+            return interval
+        # Rounded down to a grid, so that tickets come due together and share a request.
+        due_at = self.asked_at + interval - self.asked_at % (interval / 2)
+        if state == HOLDING and self.kept_until < self.deadline:
+            return min(due_at, self.granted_at + _CONFIRM_OFFER_AFTER)
+        return due_at
 
     def over_at(self) -> float:
         """When its time runs out."""
-        if self.state == LEAVING:
-            timeout = max(self.ttl, TIMEOUT, _LONGEST_DELAY if self.unanswered else 0)
+        if self.state in TO_REMOVE:
+            timeout = max(self.ttl, TIMEOUT, LONGEST_DELAY if self.unanswered else 0)
             return self.released_at + timeout
         if self.state == RESTING:
             return self.rests_until
-        return math.inf if self.state == WAITING else self.deadline
+        return math.inf if self.state in UNGRANTED else self.deadline
 
     # Requests.
 
     def ask(self) -> Intent:
         self.unanswered += 1
-        self.offer = (0, 0)
-        return Intent(self.id, self.name, self.terms, WAITING, self.ttl)
+        if self.state == OFFERED:
+            self._move("declined")
+        return Intent(self.id, self.name, self.terms, "waiting", self.ttl)
 
     def intent(self, now: float, restore: bool) -> Intent:
-        """What to send now, in a renewal or, if it is leaving, in an unlock."""
+        """What to send now, in a renewal or, if it is to be removed, in an unlock."""
         state = self.state
         fence = self.fence if self.fence > self.wanted_fence else self.wanted_fence
         if state in ENDING:
             self.endings_sent += 1
-        if state == LEAVING:
+        if state in TO_REMOVE:
             tombstone = self.unanswered > 0
-            return Intent(self.id, self.name, self.terms, state, 0, fence, 0, restore, tombstone)
+            return Intent(
+                self.id, self.name, self.terms, "leaving", 0, fence, 0, restore, tombstone
+            )
         self.unanswered += restore
-        lease = min(self.ttl, self.ends_at - now)
-        if state in (PARKING, RESTING):
-            state, lease = RESTING, self.rests_until - now
+        wanted = self._wanted_state()
+        lease = self.rests_until - now if wanted == "resting" else min(self.ttl, self.ends_at - now)
         age = now - self.granted_at if fence else 0
         return Intent(
-            self.id, self.name, self.terms, state, lease, fence, age, restore, False, self.proof
+            self.id, self.name, self.terms, wanted, lease, fence, age, restore, False, self.proof
         )
+
+    def _wanted_state(self) -> str:
+        """What a renewal asks the store to keep it as, if anything."""
+        if self.state in UNGRANTED:
+            return "waiting"
+        if self.state == RESTING or self.state in TO_PARK:
+            return "resting"
+        return "holding" if self.state == HOLDING else ""
 
     # Events: replies.
 
     def answered(self, intent: Intent, asked: bool, took_effect: bool) -> None:
         """The request that carried this intent will not arrive a second time."""
-        if asked or (intent.restore and intent.state != LEAVING):
-            self.arrived(took_effect)
-        if not took_effect and intent.state in (RESTING, LEAVING):
+        if took_effect:
+            self.state = TRANSITIONS[self.state].get("stored", self.state)
+        elif intent.state in ("resting", "leaving"):
             self.endings_sent -= 1
+        # Last, so that a signal's exception can't make it look as if the store never had it.
+        if asked or (intent.restore and intent.state != "leaving"):
+            self.unanswered -= 1
 
-    def arrived(self, took_effect: bool) -> None:
-        """A request that could put it into the store is accounted for."""
-        self.unanswered -= 1
-        self.stored |= took_effect
-
-    def stands_in_line(self, view: View | None, sequence: int, sent_at: float) -> None:
-        if self.state == WAITING and sequence > self.sequence:
-            self.queued, self.view, self.sequence, self.asked_at = True, view, sequence, sent_at
-
-    def turned_away(self, now: float) -> None:
-        """The store has no ticket of ours, unless a request is still on its way."""
-        if self.state == WAITING:
-            self.stored = False
-            self.release(now)
-
-    def granted(self, now: float, fence: int, view: View, sent_at: float) -> bool:
+    def granted(self, now: float, fence: int, session: Session, sent_at: float) -> bool:
         """Become the holder, unless the news is too old to leave time for a renewal."""
         if (
-            self.state != WAITING
+            self.state not in UNGRANTED
             or now - sent_at > self.ttl / 2
-            or now >= view.sure_until
+            or not (session.open and now < session.heard_at + SURE_FOR)
             or fence <= self.revoked_fence
         ):
             return False
-        self.fence, self.view, self.granted_at, self.asked_at = fence, view, now, sent_at
+        self.fence, self.session, self.granted_at, self.asked_at = fence, session, now, sent_at
         self.kept_until = self.deadline = _end_of(self.ttl, sent_at)
         self.state = TRANSITIONS[self.state]["granted"]
+        session.add_holder(self.id)
         return True
 
+    def stands_in_line(self, session: Session | None, sequence: int, sent_at: float) -> None:
+        """`session` is None if the reply is older than what the process has heard since."""
+        if self.state in UNGRANTED and sequence > self.sequence:
+            self.sequence, self.asked_at = sequence, sent_at
+            self.session = session or Session(self.session.epoch, None, open=False)
+            self._move("queued")
+
+    def turned_away(self, now: float) -> None:
+        """The store has no ticket of ours, unless a request is still on its way."""
+        if self.state in UNGRANTED:
+            self.released_at = now
+            self._move("released" if self.unanswered else "finished")
+
     def renewed(
-        self, now: float, intent: Intent, verdict: Verdict, view: View | None, sent_at: float
+        self, now: float, intent: Intent, verdict: Verdict, session: Session | None, sent_at: float
     ) -> None:
-        """The verdict on a intent that may be out of date by now."""
-        state = RESTING if self.state == PARKING else self.state
-        if intent.state != state or intent.fence != max(self.fence, self.wanted_fence):
+        """The verdict on an intent, which may be out of date by now."""
+        wanted = self._wanted_state(), max(self.fence, self.wanted_fence)
+        if (intent.state, intent.fence) != wanted:
             return
-        if state == WAITING:
+        if self.state in UNGRANTED:
             self.should_ask()
-        elif verdict != "stands" and self.state == PARKING:
+        elif verdict != "stands" and self.state in TO_PARK:
             self._ended(intent, verdict)
         elif verdict != "stands" or (self.state == HOLDING and now >= self.deadline):
             self.lose()
-        elif view and sent_at >= self.asked_at:
-            self.fence, self.view, self.asked_at = intent.fence, view, sent_at
+        elif session and sent_at >= self.asked_at:
             if self.state == HOLDING:
                 self.kept_until = self.deadline = _end_of(intent.lease, sent_at)
-            elif self.state == PARKING:
-                self.state = TRANSITIONS[self.state]["confirmed"]
-            self.ring()
+                if session is not self.session:
+                    self.session.remove_holder(self.id)
+                    session.add_holder(self.id)
+            self.fence, self.session, self.asked_at = intent.fence, session, sent_at
+            self._move("confirmed")
+            self._wake_callers()
 
     def unlocked(self, intent: Intent, verdict: Verdict) -> None:
-        if self.state == LEAVING:
+        if verdict == "freed":
+            self.finish()
+        else:
             self._ended(intent, verdict)
 
     def _ended(self, intent: Intent, verdict: Verdict) -> None:
-        if verdict == "freed" or not self.fence:
-            return self.finish()
-        # Not being there is our own doing only if an earlier try can have removed it: in the
-        # same epoch, with no note of a revocation, and before the lease can have run out.
+        """The store did not have it when it was to be removed or parked."""
+        # That is our own doing only if an earlier try can have removed it: in the same
+        # epoch, with no tombstone from a revocation, and before the lease can have run out.
         by_earlier_try = (
             verdict == "gone"
             and self.endings_sent > 1
             and not intent.restore
             and self.released_at < self.kept_until
             # A server that won't say who it is can come back from a snapshot in the same epoch.
-            and (self.sure_at_release or bool(self.contact.epoch.server))
+            and (self.state in RELEASED_SURE or bool(self.session.epoch.server))
         )
-        if not by_earlier_try:
+        if verdict != "freed" and not by_earlier_try:
             self.lose()
-            if intent.state == RESTING:
-                return  # it is leaving now
+            if intent.state == "resting":
+                return  # it is still to be removed
         self.finish()
 
-    # Events: messages, failures and the clock.
+    # Events: messages and the clock.
 
     def offered(self, fence: int, sequence: int) -> None:
-        if self.state == WAITING:
+        if self.state in UNGRANTED:
             self.offer = (fence, sequence)
-            self.ring()
+            self._move("offered")
+            self._wake_callers()
 
     def accept_offer(self, now: float) -> bool:
         """Start on the message alone. The store keeps the lock only until it hears from us."""
         fence, sequence = self.offer
         promised = _end_of(min(self.ttl, OFFER_LEASE), self.asked_at)
         # An offer from before the last reply may belong to a queue that is gone.
-        if not (fence and sequence >= self.sequence and self.view and now < promised):
+        if not (self.state == OFFERED and sequence >= self.sequence > 0 and now < promised):
             return False
-        if accepted := self.granted(now, fence, self.view, self.asked_at):
+        if accepted := self.granted(now, fence, self.session, self.asked_at):
             self.kept_until = promised
         return accepted
 
     def should_ask(self) -> None:
-        if self.state == WAITING:
-            self.queued = False
-            self.ring()
+        if self.state in UNGRANTED:
+            self._move("called")
+            self._wake_callers()
 
     def revoked(self, fence: int) -> None:
         self.revoked_fence = max(fence, self.revoked_fence)
-        if self.state == WAITING:
+        if self.state in UNGRANTED:
             self.should_ask()
-        elif fence >= self.fence > 0:
+        elif fence >= self.fence:
             self.lose()
 
-    def request_failed(self) -> None:
-        """The store may never have heard that an offer was accepted."""
-        if self.state == HOLDING:
-            self.deadline = self.kept_until
-
     def time_passed(self, now: float) -> None:
-        if now >= self.over_at():
-            if self.state != LEAVING:
+        if now < self.over_at():
+            return
+        if self.state in TO_REMOVE:
+            if self.state in RELEASED_IN_DOUBT:
                 self.lose()
-                if self.unanswered:  # only an unlock stops a request that is still on its way
-                    return
             self.finish()
+        else:
+            self.lose()
+            if not self.unanswered:  # else only an unlock stops the request that is on its way
+                self.finish()
 
     def lose(self) -> None:
         if self.state == RESTING and not self.unanswered:
             self.finish()
-        elif "lost" in TRANSITIONS[self.state]:
-            has_rested = self.rests_until and self.state != PARKING  # by then the work was done
-            self.lost = self.lost or not has_rested
-            self.state = TRANSITIONS[self.state]["lost"]
-            self.ring()
+        elif state := TRANSITIONS[self.state].get("lost"):
+            self.session.remove_holder(self.id)
+            self.lost = state in _AFTER_A_LOSS  # first, for those who look without the mutex
+            self.state = state
+            self._wake_callers()
 
     def finish(self) -> None:
-        if "finished" in TRANSITIONS[self.state]:
-            self.state = TRANSITIONS[self.state]["finished"]
-            self.ring()
+        if state := TRANSITIONS[self.state].get("finished"):
+            self.state = state
+            self._wake_callers()
 
     # Events: its caller.
 
@@ -334,35 +397,42 @@ class Ticket:
 
     def release(self, now: float, rest_until: float = 0, proof: str = "") -> bool:
         """False if it has been released before."""
-        if self.state == HOLDING and now >= self.deadline:
-            self.lost = True
-        elif self.state == HOLDING and self.view:
-            self.sure_at_release = now < self.view.vouched_until and now < self.kept_until
-        elif self.state not in (WAITING, LOST):
+        if self.state not in UNRELEASED:
             return False
-        self.released_at = now
-        if self.state == HOLDING and not self.lost and rest_until > now:
-            self.rests_until, self.proof = rest_until, proof
-            self.terms = self.terms._replace(finishing=False)
-            self.state = TRANSITIONS[self.state]["parked"]
-        elif self.state == WAITING and not (self.unanswered or self.stored):
-            self.state = TRANSITIONS[self.state]["finished"]  # the store has never had it
-        else:
-            self.state = TRANSITIONS[self.state]["released"]
+        if self.state == HOLDING and now >= self.deadline:
+            self.lose()
+        event, self.released_at = "released", now
+        if self.state == HOLDING:
+            if rest_until > now:
+                event, self.rests_until, self.proof = "parked", rest_until, proof
+                worked_for = round(now - self.granted_at, 3) if proof else None
+                self.terms = self.terms._replace(finishing=False, worked_for=worked_for)
+            if now >= self.alone_until():
+                event += " in doubt"
+            self.session.remove_holder(self.id)
+        elif self.state == WAITING and not self.unanswered:
+            event = "finished"  # the store has never had it
+        self.state = TRANSITIONS[self.state][event]
         return True
+
+    def _move(self, event: str) -> None:
+        self.state = TRANSITIONS[self.state].get(event, self.state)
 
     # Waking its callers.
 
-    def ring(self) -> None:
+    def _wake_callers(self) -> None:
         self.news += 1
         for alarm in self.alarms:
             alarm()
 
     def add_alarm(self, alarm: Callable[[], object]) -> None:
+        """Have it rung when there is news of the ticket or of its shard."""
         self.alarms += (alarm,)
+        self.tracker.alarms[alarm] = None
 
     def remove_alarm(self, alarm: Callable[[], object]) -> None:
         self.alarms = tuple(other for other in self.alarms if other != alarm)
+        self.tracker.alarms.pop(alarm, None)
 
 
 def _end_of(lease: float, sent_at: float) -> float:

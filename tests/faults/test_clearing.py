@@ -8,7 +8,7 @@ from django.core.cache import cache
 
 from django_redislock import distributed_lock
 from django_redislock.backends.messages import GRACE
-from django_redislock.core.table import TicketTable
+from django_redislock.core.ticket import Ticket
 
 from ..support.jobs import start_holder, start_newcomer
 from ..support.locks import is_free, is_granting
@@ -58,15 +58,10 @@ def count_walked_tickets(parent):
     """For each second, from when the server hangs until all are lost."""
     logging.disable()
     leases = [distributed_lock(f"held:{n}", ttl=3).acquire() for n in range(3000)]
-    review, walked = TicketTable.review, []
-
-    def counting(table, now, contact):
-        walked.append(len(contact.tickets))
-        return review(table, now, contact)
-
+    over_at, walked = Ticket.over_at, []
     parent.send("holding")
     parent.recv()
-    TicketTable.review, started = counting, time.monotonic()
+    Ticket.over_at, started = lambda ticket: walked.append(1) or over_at(ticket), time.monotonic()
     wait_until(lambda: all(lease.lost for lease in leases), pause=0.05)
     parent.send(sum(walked) / (time.monotonic() - started))
     parent.recv()

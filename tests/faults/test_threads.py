@@ -43,12 +43,12 @@ def at_each_line_of(module, look):
 def test_a_look_in_the_middle_of_bad_news_does_not_keep_a_holder_sure(server, kind):
     with distributed_lock("a") as lease:
         holds = state_of(lease).holds
-        keeper, contact = holds[0].keeper, holds[0].ticket.contact
-        subscription = wait_until(lambda: contact.view.subscription)
+        keeper, tracker = holds[0].keeper, holds[0].ticket.tracker
+        subscription = wait_until(lambda: tracker.session.subscription)
         with keeper.mutex:
             subscription.open = kind != "gap"
             with at_each_line_of(table, lambda: state_of(lease).sure):
-                keeper.hear(Message(kind, subscription, contact.shard))
+                keeper.hear(Message(kind, subscription, tracker.shard))
             assert not state_of(lease).sure
 
 
@@ -186,10 +186,14 @@ def test_the_keeper_sends_no_second_unlock_for_a_renewal_that_was_overtaken(serv
     keeper, backend = hold.keeper, hold.keeper.backend
     now = keeper.clock()
     monkeypatch.setattr(keeper, "clock", lambda: now)
-    exchange, work = backend.exchange, [(hold.ticket.contact, [hold.ticket])]
+    exchange, [schedule] = backend.exchange, keeper.table.schedules.values()
+    with keeper.mutex:
+        schedule.review_all()
+        schedule.review(now + hold.ticket.ttl / 2)
 
     def serve_meanwhile(requests, timeout):
-        kinds.extend(errand.kind for errands in keeper._errands(work) for errand in errands)
+        with keeper.mutex:
+            kinds.extend(request.kind for request in keeper._gather(now, [schedule])[0])
         return exchange(requests, timeout)
 
     monkeypatch.setattr(backend, "exchange", serve_meanwhile)

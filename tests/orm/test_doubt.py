@@ -40,7 +40,7 @@ class Network:
         """Until Redis could have forgotten the lock, and granted it again."""
         self.cut(lease)
         hold = state_of(lease).holds[0]
-        wait_until(lambda: hold.keeper.clock() > hold.ticket.view.vouched_until)
+        wait_until(lambda: hold.keeper.clock() > hold.ticket.alone_until())
 
     def mend_once_awaited(self, *steps):
         def run():

@@ -39,7 +39,7 @@ def test_a_layer_imports_nothing_above_it(layer, forbidden):
     assert [name for name in imported if name.startswith(prefixes)] == []
 
 
-@pytest.mark.parametrize("module", ["ticket", "contact", "table"])
+@pytest.mark.parametrize("module", ["ticket", "epoch", "schedule", "table"])
 def test_decisions_need_no_clock_thread_or_socket(module):
     imported = set(imports_of(PACKAGE / "core" / f"{module}.py"))
     assert not {name.split(".")[0] for name in imported} & {

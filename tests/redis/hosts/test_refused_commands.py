@@ -8,7 +8,7 @@ from django.core.cache import cache
 from django_redislock import LockUnavailable, distributed_lock
 from django_redislock.backends.messages import GRACE
 from django_redislock.beat.ticks import list_ticks
-from django_redislock.core.contact import SURE_FOR
+from django_redislock.core.epoch import SURE_FOR
 
 from ...support.contention import Contention, assert_one_at_a_time
 from ...support.deployments import await_replicas, start_replica

@@ -1,47 +1,52 @@
 """The protections in the core."""
 
-from django_redislock.core.contact import Contact
-from django_redislock.core.table import TicketTable
+from django_redislock.core.epoch import EpochTracker
+from django_redislock.core.schedule import Schedule
 from django_redislock.core.ticket import Ticket
 
 PROTECTIONS = {
     "vouching": (
         "two-flushes-in-one-stall",
-        Contact.can_vouch_for,
-        "assert ticket.view",
-        "return bool(self.epoch.id) or None",
+        EpochTracker.can_vouch_for,
+        "if not self._lease_rule(kept_until):\n        return False",
+        "return True",
     ),
     "missed-roll-call": (
         "two-flushes-in-one-stall",
-        Contact.can_vouch_for,
-        "self._ended_before <= old.id",
+        EpochTracker._subscription_rule,
+        "heard.ended_earlier <= session.epoch.id",
         "True",
     ),
     "long-silence": (
         "away-while-redis-forgets-twice",
-        Contact.can_vouch_for,
-        "quiet_since < accounted_for + SURE_FOR",
+        EpochTracker._silence_rule,
+        "unknown_until < unknown_from + SURE_FOR",
         "True",
     ),
-    "seen-down": ("long-restart", Contact.can_vouch_for, "if seen_down and", "if False and"),
+    "seen-down": ("long-restart", EpochTracker._silence_rule, "if old.address", "if False and 0"),
     "doubt-after-silence": (
         "work-ends-while-it-is-away",
-        Contact.confirmed,
-        "sent_at + SURE_FOR",
+        Ticket.alone_until,
+        "shown_at + SURE_FOR",
         "math.inf",
     ),
-    "stale-reply": ("flush-behind-a-grant", Contact.confirmed, "epoch is not self.epoch or", ""),
+    "stale-reply": (
+        "flush-behind-a-grant",
+        EpochTracker.confirmed,
+        "epoch is not self.epoch or",
+        "",
+    ),
     "answer-last": (
         "flush-that-is-announced-late",
-        TicketTable._can_answer,
-        "ticket.is_behind for",
-        "False for",
+        Schedule.can_answer,
+        " and not self._behind",
+        "",
     ),
     "repeated-unlock": ("work-ends-while-it-is-away", Ticket._ended, "and not intent.restore", ""),
     "release-in-doubt": (
         "work-ends-while-it-is-away",
         Ticket.release,
-        "now < self.view.vouched_until and",
-        "",
+        "now >= self.alone_until()",
+        "now >= self.kept_until",
     ),
 }

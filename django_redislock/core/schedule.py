@@ -1,0 +1,139 @@
+"""When the keeper must see to each ticket of one shard, and when a heartbeat is due.
+
+A process may have a million tickets, and most locks are freed within milliseconds. So an event
+only notes that its ticket has changed, and nothing walks all the tickets while a session lasts.
+The keeper later gives a timer to those that are still there, a bounded number at a time. When a
+ticket's time comes, it joins the queue of those that need a request.
+
+This module has no clock, no I/O and no mutex.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import OrderedDict
+
+from .epoch import EpochTracker
+from .ticket import OVER, Ticket
+
+HEARTBEAT_EVERY = 1.0
+_PROBE_EVERY = 0.1  # after a failure, unless the keeper backs off: callers wait for one to succeed
+STEPS = 2000  # tickets that one call looks at, since callers wait for the mutex meanwhile
+
+
+class Schedule:
+    def __init__(self, tracker: EpochTracker) -> None:
+        self.tracker = tracker
+        self.tickets: dict[str, Ticket] = {}
+        self.changed: dict[str, Ticket] = {}  # whoever changes a ticket puts it here
+        self.moving_until = -math.inf  # the shard is on its way to another server
+        self.paused_until = -math.inf
+        self.served_at = -math.inf
+        self.heartbeat_sent_at = -math.inf
+        self._changes = 0  # the tracker's count, when all tickets were last marked as changed
+        self._due: OrderedDict[str, Ticket] = OrderedDict()
+        self._behind: set[str] = set()
+        self._timers: dict[str, float] = {}
+        self._heap: list[tuple[float, str]] = []  # an entry counts only if it is in `_timers`
+
+    def remove(self, ticket: Ticket) -> bool:
+        """False if it was not here."""
+        id_ = ticket.id
+        self.changed.pop(id_, None)
+        self._due.pop(id_, None)
+        self._behind.discard(id_)
+        self._timers.pop(id_, None)
+        return self.tickets.pop(id_, None) is not None
+
+    def is_idle(self) -> bool:
+        return not (self.tickets or self.tracker.wants_heartbeat or self.tracker.owes_answer)
+
+    def review_all(self) -> None:
+        self.changed.update(self.tickets)
+        self._changes = self.tracker.changes
+
+    def review(self, now: float) -> list[Ticket]:
+        """Queue the tickets that need a request, and return those whose time is up."""
+        if self._changes != self.tracker.changes:
+            self.review_all()
+        heap, timers, expired = self._heap, self._timers, []
+        for _ in range(STEPS // 2):
+            if not heap or heap[0][0] > now:
+                break
+            at, id_ = heapq.heappop(heap)
+            if timers.get(id_) == at:
+                del timers[id_]
+                self.changed.pop(id_, None)  # so that it goes to the end, and is the next
+                self.changed[id_] = self.tickets[id_]
+        for _ in range(STEPS):
+            if not self.changed:
+                break
+            _, ticket = self.changed.popitem()
+            if now >= (over_at := ticket.over_at()) or ticket.state in OVER:
+                expired.append(ticket)
+            else:
+                self._place(now, ticket, over_at)
+        if len(heap) > 4 * len(timers) + STEPS:
+            heap[:] = zip(timers.values(), timers, strict=True)
+            heapq.heapify(heap)
+        return expired
+
+    def _place(self, now: float, ticket: Ticket, over_at: float) -> None:
+        id_, due_at = ticket.id, ticket.due_at()
+        if ticket.is_behind():
+            self._behind.add(id_)
+        else:
+            self._behind.discard(id_)
+        if due_at <= now or ticket.is_unconfirmed():
+            self._due[id_] = ticket
+        if due_at <= now:  # it goes before those that have time, and only need confirming
+            self._due.move_to_end(id_, last=False)
+            due_at = math.inf
+        if (at := min(due_at, over_at)) < self._timers.get(id_, math.inf):
+            self._timers[id_] = at
+            heapq.heappush(self._heap, (at, id_))
+
+    def review_at(self) -> float:
+        """When `review` next has work, unless a ticket changes before that."""
+        if self.changed:
+            return 0
+        return self._heap[0][0] if self._heap else math.inf
+
+    def send_at(self) -> float:
+        """When there is next a request to send, going by the last review."""
+        return max(0 if self._has_due() else self.heartbeat_at(), self.paused_until)
+
+    def _has_due(self) -> bool:
+        """Once the epoch is known to have changed, no ticket's request could take effect."""
+        tracker = self.tracker
+        return bool(self._due) and not (tracker.wants_heartbeat and not tracker.epoch.id)
+
+    def take_due(self, now: float, most: int) -> list[Ticket]:
+        """They come due again only when they, or what is known of the epoch, have changed."""
+        tickets: list[Ticket] = []
+        while len(tickets) < most and self._has_due():
+            _, ticket = self._due.popitem(last=False)
+            # One that was released since it came due is its caller's to report.
+            if ticket.is_unconfirmed() or ticket.due_at() <= now:
+                tickets.append(ticket)
+                self.served_at = now
+        return tickets
+
+    def heartbeat_at(self) -> float:
+        """Holders need one each second. For other tickets, any reply will do."""
+        session = self.tracker.session
+        if self.tracker.wants_heartbeat or self.can_answer():
+            return 0
+        if not self.tickets:
+            return math.inf
+        if self.tracker.failing:
+            return self.heartbeat_sent_at + _PROBE_EVERY
+        shown_at = -math.inf if session.checked or session.unchecked else session.heard_at
+        return max(shown_at, self.heartbeat_sent_at) + HEARTBEAT_EVERY
+
+    def can_answer(self) -> bool:
+        """Whether the roll call is owed an answer, and every ticket is back."""
+        tracker = self.tracker
+        is_reviewed = not self.tickets or (self._changes == tracker.changes and not self.changed)
+        return tracker.owes_answer and tracker.epoch.id > 0 and is_reviewed and not self._behind
