@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from ..backends import get_backend
 from ..backends.messages import TIMEOUT
-from ..backends.redis import servers_of
-from ..backends.redis.servers.connection import Connection
+from ..backends.redis.servers.errors import Refused
 from ..backends.redis.servers.replicas import Replicas
 from ..backends.redis.servers.script import Script
 from ..backends.redis.servers.server import Server, try_twice
-from ..backends.redis.servers.subscriber import Refused, Subscriber
+from ..backends.redis.servers.subscriber import Subscriber
+from ..backends.redis.servers.topology import Topology
 from ..exceptions import LockUnavailable
 from ..utils.clock import monotonic
 from ..utils.coroutines import run_blocking
@@ -35,7 +35,7 @@ class Store:
     def __init__(self, using: str) -> None:
         """Opens no connection."""
         self._config = get_backend(using).config
-        self.topology = servers_of(using)
+        self.topology: Topology = get_backend(using).redis_servers()
         self._shard = self.topology.shard_for("beat")
         # The key prefix comes last, because every key that starts with it is listed as a lock.
         self.key = b"redislock-beat:" + self._shard.prefix
@@ -48,8 +48,8 @@ class Store:
         return try_twice(lambda: self.topology.route(self._shard, request))
 
     def run(self, server: Server, script: Script, *args: bytes, replicated: bool = False) -> Any:
-        def talk(connection: Connection) -> Any:
-            command = script.call([self.key], args)
+        command = script.call([self.key], args)
+        with server.borrow() as connection:
             if not replicated:
                 return connection.run(command)
             replicas = Replicas(self._config.replicas, monotonic)
@@ -57,8 +57,6 @@ class Store:
             if failure := reply if isinstance(reply, LockUnavailable) else unacknowledged:
                 raise failure
             return reply
-
-        return server.use(talk)
 
 
 class Announcements:

@@ -44,6 +44,7 @@ def test_200_waiters_leave_a_pool_of_20_to_the_cache(server, use_redis, threads)
 def test_the_caches_encoding_and_error_options_have_no_effect(server, use_redis, settings):
     use_redis(
         server.url,
+        {"KEY_PREFIX": "x:lock:"},
         IGNORE_EXCEPTIONS=True,
         SERIALIZER="django_redis.serializers.json.JSONSerializer",
         COMPRESSOR="django_redis.compressors.zlib.ZlibCompressor",

@@ -166,7 +166,7 @@ def test_an_acquire_that_lands_after_its_lock_has_rested_leaves_nothing(
 def test_a_release_through_a_closed_backend_waits_for_no_subscription(server, monkeypatch):
     """As after a change of settings. Each release waited 2 s for a listener that had gone."""
     lease = distributed_lock("a").acquire()
-    [station] = get_backend()._stations.values()
+    [listener] = get_backend()._listeners.values()
     get_backend().close()
-    monkeypatch.setattr(station.listener._settled, "wait", lambda seconds: pytest.fail("it waited"))
+    monkeypatch.setattr(listener._settled, "wait", lambda seconds: pytest.fail("it waited"))
     lease.release()

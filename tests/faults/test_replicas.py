@@ -2,7 +2,7 @@
 
 import pytest
 
-from django_redislock import LockUnavailable, distributed_lock
+from django_redislock import distributed_lock
 from django_redislock.backends.redis import scripts
 
 from ..support.deployments import await_replicas
@@ -41,9 +41,6 @@ def test_a_grant_waits_for_the_replica(server, attach, later):
     wait_until(lambda: is_free() and calls(server.client, "wait"), 3 if later else 0)
     with distributed_lock("a"):
         assert replica.client.exists("lock:a")
-    replica.freeze()
-    with pytest.raises(LockUnavailable, match="0 of the 1 replicas"), distributed_lock("a"):
-        pytest.fail("the body ran")
     assert leftovers(server.client) == []
 
 

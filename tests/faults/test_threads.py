@@ -89,10 +89,15 @@ def test_a_generator_collected_in_the_middle_of_a_request_is_released(
     cleanup.callback(gc.enable)
     drop_in_a_cycle(rows())
     [ours] = get_backend().topology.by_server()
-    take = ours.take
-    monkeypatch.setattr(
-        ours, "take", lambda timeout, urgent: (urgent or gc.collect(), take(timeout, urgent))[1]
-    )
+    borrow = ours.borrow
+
+    def interrupted(timeout, urgent):
+        connection = borrow(timeout, urgent)
+        if not urgent:
+            gc.collect()
+        return connection
+
+    monkeypatch.setattr(ours, "borrow", interrupted)
     caller = threading.Thread(target=is_free, args=["b"], daemon=True)
     caller.start()
     caller.join(10)
@@ -105,14 +110,15 @@ def test_a_finalizer_can_release_in_the_middle_of_a_request(server, monkeypatch)
     monkeypatch.setattr("django_redislock.backends.redis.servers.server._CALLER_CONNECTIONS", 1)
     leases = [distributed_lock("a").acquire()]
     [ours] = get_backend().topology.by_server()
-    take = ours.take
+    borrow = ours.borrow
 
     def interrupted(timeout, urgent):
+        connection = borrow(timeout, urgent)
         if leases and not urgent:
             leases.pop().release()
-        return take(timeout, urgent)
+        return connection
 
-    monkeypatch.setattr(ours, "take", interrupted)
+    monkeypatch.setattr(ours, "borrow", interrupted)
     caller = threading.Thread(target=is_free, args=["b"], daemon=True)
     caller.start()
     caller.join(10)
@@ -148,7 +154,7 @@ def test_a_log_handler_that_waits_does_not_stop_renewals(proxy, cleanup):
 
 def test_a_request_that_is_being_built_does_not_undo_wariness(server, monkeypatch):
     assert is_free()
-    [ours] = [station.link for station in get_backend()._stations.values()]
+    [ours] = [listener.link for listener in get_backend()._listeners.values()]
     context, wary = link.protocol.context, []
 
     def resubscribe_meanwhile(seconds, *rest):

@@ -8,7 +8,7 @@ import pytest
 import redis
 
 from django_redislock import distributed_lock, get_lock
-from django_redislock.backends.redis import servers_of
+from django_redislock.backends import get_backend
 from django_redislock.backends.redis.servers import resp
 from django_redislock.backends.redis.servers.stream import Stream
 from django_redislock.backends.redis.servers.subscriber import Subscriber
@@ -34,8 +34,9 @@ def test_errors_are_those_of_redis_py():
 @pytest.mark.parametrize("protocol", [2, 3])
 def test_a_real_connection_gives_us_its_socket(server, use_redis, protocol):
     use_redis(server.url, CONNECTION_POOL_KWARGS={"protocol": protocol})
-    [primary] = servers_of("default").by_server()
-    assert primary.use(lambda connection: connection.suits_a_loop)
+    [primary] = get_backend().topology.by_server()
+    with primary.borrow() as connection:
+        assert connection.suits_a_loop
     large = bytes(range(256)) * 2000
     assert primary.command("ECHO", large) == large
     assert primary.command("INFO", "server").startswith(b"# Server")
@@ -69,7 +70,7 @@ def test_a_push_is_a_message_only_to_a_subscription():
 @pytest.mark.parametrize("protocol", [2, 3])
 def test_a_subscription_reads_long_messages_and_bursts_in_order(server, use_redis, protocol):
     use_redis(server.url, CONNECTION_POOL_KWARGS={"protocol": protocol})
-    [primary] = servers_of("default").by_server()
+    [primary] = get_backend().topology.by_server()
     texts = [b"first", bytes(range(256)) * 2000, *(b"%d" % n for n in range(500))]
     with contextlib.closing(Subscriber(primary.connect(), b"one", b"two")) as subscription:
         assert subscription.read(0) is None

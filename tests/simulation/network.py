@@ -6,7 +6,7 @@ from django_redislock.backends.base import BaseBackend
 from django_redislock.backends.messages import TIMEOUT, Down, NoReply, Shard, Unreachable
 from django_redislock.backends.redis.link import Link
 from django_redislock.backends.redis.listener import LONGEST_PAUSE
-from django_redislock.backends.redis.servers.connection import Demoted
+from django_redislock.backends.redis.servers.errors import Demoted
 from django_redislock.backends.redis.servers.subscriber import PING_AFTER
 from django_redislock.exceptions import LockUnavailable
 from django_redislock.utils.backoff import backoff
@@ -60,6 +60,13 @@ class Connection:
             if results is not None:
                 return results
         raise NoReply("no reply")
+
+    async def look_up(self):
+        host, world = self.host, self.host.world
+        await host.process.sleep(host.latency())
+        found = self.node is world.primary and self.clockwork.now >= host.cut_until
+        await host.process.sleep(host.latency())
+        return found
 
     def _serve(self, commands, results, promise):
         node, host = self.node, self.host

@@ -4,9 +4,10 @@ import functools
 import importlib.util
 from pathlib import Path
 
+from django_redislock.backends.messages import Slow
 from django_redislock.backends.redis import scripts
+from django_redislock.backends.redis.servers.errors import Refused
 from django_redislock.backends.redis.servers.script import by_sha
-from django_redislock.exceptions import LockUnavailable
 
 from .checks.order import Order
 
@@ -137,11 +138,11 @@ class Node:
     def execute(self, command):
         name = command[0]
         if self.clockwork.now < self.busy_until:
-            return LockUnavailable("BUSY")
+            return Slow("BUSY")
         if name == b"EVALSHA":
             return self._evaluate(command)
         if name in self.world.refused:
-            return LockUnavailable(f"NOPERM {name.decode()}")
+            return Refused(f"NOPERM {name.decode()}")
         if name == b"PUBSUB":
             return [command[2], len(self.subscribers.get(command[2], ()))]
         assert name == b"INFO", command

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 
 from ...conf import Config
 from ...exceptions import LockUnavailable
@@ -14,46 +13,50 @@ from ...utils.clock import monotonic
 from ...utils.coroutines import run_blocking
 from ...utils.text import printable
 from ..base import BaseBackend
+from ..history.recorder import History
 from ..info import FoundNames, LockInfo
 from ..messages import GRACE, TIMEOUT, Outcome, Reply, Request, Shard, Unreachable
 from ..report import ServerReport
+from ..stacks import Stack
 from .health import examine
+from .history import RedisHistory
 from .link import Link
 from .listener import Listener
 from .listing import Listing
 from .servers.caches import topology_of_cache
-from .servers.connection import Asked, Asking, Connection
-from .servers.server import Server
+from .servers.errors import Asked
+from .servers.server import Server, ServerConnection
 from .servers.topology import Topology
+from .servers.wire import Asking
+from .stacks import ask_for_stack
 
 _LONGEST_ON_LOOP = 30_000  # bytes of names, which a socket's buffer takes without blocking
 
 
-@dataclass(slots=True)
-class _Station:
-    link: Link
-    listener: Listener
-
-
 class RedisBackend(BaseBackend):
+    may_forget = True
     grace = GRACE  # how long a new server may have holders that we know nothing of
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.topology = self.make_topology()
         self.topology.on_discovery = self._listen_everywhere
-        self._stations: dict[Server, _Station] = {}
+        self.history = History(RedisHistory(self.topology, config.history), config.history)
+        self._listeners: dict[Server, Listener] = {}
         self._off_loop_until = 0.0
         self._listing = Listing(config, self.topology, self.history.record_expiry)
 
     def make_topology(self) -> Topology:
         return topology_of_cache(self.config)
 
+    def redis_servers(self) -> Topology:
+        return self.topology
+
     def shard_of(self, name: str) -> Shard:
         return self.topology.shard_for(name)
 
     def server_of(self, shard: Shard) -> Hashable:
-        return self.topology.known_server(shard)
+        return self.topology.servers.get(shard)
 
     def neighbours(self, shard: Shard) -> Sequence[Shard]:
         return self.topology.neighbours(shard)
@@ -62,39 +65,32 @@ class RedisBackend(BaseBackend):
         self, requests: Sequence[Request], timeout: float = TIMEOUT, importer: Server | None = None
     ) -> list[Outcome]:
         """With the requests' own server, or with a Cluster node that is importing their slot."""
-        urgent = requests[0].by_keeper
+        shard, topology = requests[0].shard, self.topology
         try:
-            server = importer or self.topology.server_for(requests[0].shard)
-            station = self._stations.get(server) or self._new_station(server)
-            link = station.link
-            with (turn := server.turn(urgent)):
-                connection = server.take(timeout, urgent)
-                try:
-                    if connection.identity is None:
-                        run_blocking(link.greet(connection))
-                        if not link.subscription:
-                            station.listener.catch_up()
-                    wire = Asking(connection) if importer else connection
-                    outcomes = run_blocking(link.exchange(wire, requests, timeout))
-                except BaseException as error:
-                    server.discard(connection, error, urgent)
-                    raise
-                server.give_back(connection)
-                turn.thread = 0
+            server = importer or topology.servers.get(shard) or topology.server_for(shard)
+            listener = self._listeners.get(server) or self._new_listener(server)
+            link = listener.link
+            with server.borrow(timeout, requests[0].by_keeper) as connection:
+                if connection.identity is None:
+                    run_blocking(link.greet(connection))
+                    if not link.subscription:
+                        listener.catch_up()
+                wire = Asking(connection) if importer else connection
+                outcomes = run_blocking(link.exchange(wire, requests, timeout))
         except LockUnavailable as error:
             outcomes = [error] * len(requests)
         else:
             if link.handed_over:
-                # Redis writes our reply before the waiter's message. If it shares our core,
-                # the lock lies idle until we pause. Under contention, that is a tenth more grants.
+                # Redis writes our reply before the next waiter's message. If it shares a CPU with
+                # us, the lock lies idle until we yield. Under contention, this adds a tenth.
                 link.handed_over = False
                 time.sleep(0.0001)
         for outcome in outcomes:
             if type(outcome) is not Reply and not importer:
-                return self._find_the_way(requests, outcomes, timeout)
+                return self._follow_failures(requests, outcomes, timeout)
         return outcomes
 
-    def _find_the_way(
+    def _follow_failures(
         self, requests: Sequence[Request], outcomes: list[Outcome], timeout: float
     ) -> list[Outcome]:
         for index, outcome in enumerate(outcomes):
@@ -111,60 +107,48 @@ class RedisBackend(BaseBackend):
         for request in requests:
             for intent in request.intents:
                 size += len(intent.name)
-        if size < _LONGEST_ON_LOOP and (idle := self._idle_connection(requests[0])):
-            server, link, connection = idle
+        if size < _LONGEST_ON_LOOP and (ready := self._ready_connection(requests[0].shard)):
+            link, connection = ready
             if connection.suits_a_loop:
-                return self._exchange_on_loop(server, link, connection, requests, timeout)
-            server.give_back(connection)
+                return self._exchange_on_loop(link, connection, requests, timeout)
+            connection.give_back()
         return None
 
     async def _exchange_on_loop(
-        self,
-        server: Server,
-        link: Link,
-        connection: Connection,
-        requests: Sequence[Request],
-        timeout: float,
+        self, link: Link, connection: ServerConnection, requests: Sequence[Request], timeout: float
     ) -> list[Outcome]:
-        connection.on_loop = True
         try:
-            outcomes = await link.exchange(connection, requests, timeout)
-        except BaseException as error:
-            server.discard(connection, error)
-            if not isinstance(error, LockUnavailable):
-                raise
+            with connection:
+                connection.on_loop = True
+                outcomes = await link.exchange(connection, requests, timeout)
+        except LockUnavailable as error:
             outcomes = [error] * len(requests)
-        else:
-            server.give_back(connection)
         for outcome in outcomes:
-            if isinstance(outcome, Unreachable):  # the way on needs a thread
+            if isinstance(outcome, Unreachable):  # connecting and searching need a thread
                 self._off_loop_until = monotonic() + TIMEOUT
                 self.topology.refresh(wait=False)
                 break
         return outcomes
 
     def post(self, request: Request) -> None:
-        if idle := self._idle_connection(request):
-            server, link, connection = idle
-            try:
-                if identity := connection.identity:
-                    connection.post(*link.commands([request], identity))
-            except LockUnavailable as error:
-                server.discard(connection, error)
-            else:
-                server.give_back(connection)
+        if ready := self._ready_connection(request.shard):
+            link, connection = ready
+            with contextlib.suppress(LockUnavailable), connection:
+                assert connection.identity
+                connection.post(*link.commands([request], connection.identity))
 
-    def _idle_connection(self, request: Request) -> tuple[Server, Link, Connection] | None:
-        server = self.topology.known_server(request.shard)
+    def _ready_connection(self, shard: Shard) -> tuple[Link, ServerConnection] | None:
+        """Borrow one that is open and greeted, if that takes no waiting."""
+        server = self.topology.servers.get(shard)
         if not server or monotonic() < self._off_loop_until:
             return None
-        if (station := self._stations.get(server)) and (connection := server.borrow()):
+        if (listener := self._listeners.get(server)) and (connection := server.borrow_idle()):
             if connection.identity:
-                return server, station.link, connection
-            server.give_back(connection)
+                return listener.link, connection
+            connection.give_back()
         return None
 
-    def _new_station(self, server: Server) -> _Station:
+    def _new_listener(self, server: Server) -> Listener:
         assert self.observer
         link = Link(
             self.config,
@@ -176,21 +160,20 @@ class RedisBackend(BaseBackend):
             self.grace,
             self.history.record_expiry,
         )
-        look_again = functools.partial(self.topology.refresh, wait=False)
-        new = _Station(link, Listener(server, link, look_again))
-        station = self._stations.setdefault(server, new)
-        look_again()  # to listen on the other primaries too
-        return station
+        refresh = functools.partial(self.topology.refresh, wait=False)
+        listener = self._listeners.setdefault(server, Listener(server, link, refresh))
+        refresh()  # to listen on the other primaries too
+        return listener
 
     def _listen_everywhere(self) -> None:
         """A held lock can move to any primary, and a roll call there must count us."""
-        if not self._stations:
+        if not self._listeners:
             return
-        for server in [server for server in list(self._stations) if server.closed]:
-            self._stations.pop(server).link.forget()
+        for server in [server for server in list(self._listeners) if server.closed]:
+            self._listeners.pop(server).link.forget()
         for server in self.topology.by_server():
             with contextlib.suppress(LockUnavailable, RuntimeError):
-                (self._stations.get(server) or self._new_station(server)).listener.thread.start()
+                (self._listeners.get(server) or self._new_listener(server)).thread.start()
 
     def find_names(self, wanted: Callable[[str], bool], quick: bool = False) -> FoundNames:
         return self._listing.find_names(wanted, quick)
@@ -207,6 +190,12 @@ class RedisBackend(BaseBackend):
     def force_release(self, name: str, holder_id: str) -> bool:
         return self._listing.force_release(name, holder_id)
 
+    def ask_for_stack(self, name: str, holder_id: str, timeout: float) -> Stack:
+        prefix, shard = self.config.key_prefix, self.shard_of(name)
+        return self.topology.route(
+            shard, lambda server: ask_for_stack(server, prefix, holder_id, timeout)
+        )
+
     def examine(self) -> Iterator[ServerReport]:
         for server, shards in self.topology.by_server().items():
             findings = examine(self.config, server)
@@ -218,5 +207,5 @@ class RedisBackend(BaseBackend):
 
     def close(self) -> None:
         self.topology.close()
-        for station in list(self._stations.values()):
-            station.listener.hang_up()
+        for listener in list(self._listeners.values()):
+            listener.hang_up()

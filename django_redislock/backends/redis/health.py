@@ -6,13 +6,14 @@ import secrets
 from collections.abc import Callable
 
 from ...conf import Config
-from ...exceptions import LockUnavailable
 from ...utils.text import printable
-from ..messages import GRACE, Unreachable
+from ..messages import GRACE
 from ..report import Finding, Level
-from .servers.identity import online_replicas, parse_info
+from .servers.errors import Refused
+from .servers.replicas import online_replicas
 from .servers.server import Server
 from .servers.subscriber import Subscriber
+from .servers.wire import parse_info
 
 _OLDEST = (6, 2)  # for SET with PXAT
 
@@ -52,12 +53,9 @@ def examine(config: Config, server: Server) -> list[Finding]:
 
 
 def _read_info(server: Server) -> Info:
-    server.use(lambda connection: None)  # so that a wrong password isn't taken for a blocked INFO
     try:
         return parse_info(server.command("INFO"))
-    except Unreachable:
-        raise
-    except LockUnavailable:
+    except Refused:
         return {}
 
 
@@ -111,7 +109,7 @@ def _pub_sub(server: Server, channels: bytes) -> Verdict:
         if server.command("PUBSUB", "NUMSUB", channel)[1] == 1:
             return Level.OK, "Messages can be sent and received."
         problem = "The server does not count subscribers"
-    except LockUnavailable as error:
+    except Refused as error:
         problem = str(error).rstrip(".")
     finally:
         connection.close()
@@ -122,19 +120,35 @@ def _pub_sub(server: Server, channels: bytes) -> Verdict:
 
 
 def _replicas(server: Server, info: Info, wanted: int | None) -> Verdict:
-    if (online := online_replicas(info)) is None:
+    if "connected_slaves" not in info:
         return Level.WARNING, f"INFO does not list them. {_UNKNOWN_REPLICAS}"
-    counts = f"{online} online, and REPLICAS is {'auto' if wanted is None else wanted}"
+    replicas = online_replicas(info)
+    silent = sum(replica.is_silent for replica in replicas)
+    online = len(replicas) - silent
+    counts = f"{online} online, {silent} silent" if silent else f"{online} online"
+    if any(replica.is_placeholder for replica in replicas):
+        online = _acknowledging_replicas(server)
+        counts = f"INFO hides them, {online} answered WAIT"
+    counts += f", and REPLICAS is {'auto' if wanted is None else wanted}"
     if online < (wanted or 0):
         return Level.FAILED, f"{counts}, so no lock can be granted."
+    if silent and not online and wanted is None:
+        return Level.WARNING, f"{counts}, so locks go on while a look-up finds this primary."
     risk = "so a holder that is cut off in a failover can lose its lock before it knows"
     if online and wanted == 0:
         return Level.WARNING, f"{counts}, {risk}. Leave REPLICAS out."
     try:
         if online:
             server.command("WAIT", 0, 1)
-    except LockUnavailable as error:
+    except Refused as error:
         if wanted:
             return Level.FAILED, f"{counts}, but WAIT is refused. {error}"
         return Level.WARNING, f"{counts}, but WAIT is refused, {risk}. Allow WAIT."
     return Level.OK, f"{counts}."
+
+
+def _acknowledging_replicas(server: Server) -> int:
+    try:
+        return int(server.command("WAIT", 1, 100))
+    except Refused:
+        return 0

@@ -12,7 +12,7 @@ from typing import Any
 from ...utils.durations import LONGEST
 from ..history.store import HistoryStore, Tally
 from .servers.script import Command, Script
-from .servers.server import try_twice
+from .servers.server import Server, try_twice
 from .servers.topology import Topology
 
 HISTORY_NAMES = "django_redislock:history:"  # what its keys have in place of a lock's name
@@ -78,9 +78,12 @@ class RedisHistory(HistoryStore):
 
     def _send(self, command: Command) -> Any:
         """As an urgent request, which takes none of the callers' turns."""
-        return self._topology.route(
-            self._shard, lambda server: server.use(lambda wire: wire.run(command), urgent=True)
-        )
+
+        def request(server: Server) -> Any:
+            with server.borrow(urgent=True) as connection:
+                return connection.run(command)
+
+        return self._topology.route(self._shard, request)
 
 
 def _encode(tally: Tally) -> str:

@@ -24,10 +24,10 @@ from ..messages import (
     Unreachable,
 )
 from . import protocol
-from .servers.connection import Demoted, Wire
-from .servers.identity import Identity, identify
+from .servers.errors import Demoted, unless_refused
 from .servers.replicas import Replicas
 from .servers.script import Command
+from .servers.wire import Identity, Wire, identify
 
 
 class Link:
@@ -70,15 +70,15 @@ class Link:
         if known and not identity.run_id and self.subscription:
             # A server that won't say who it is can still show that it has our subscription.
             [counts] = await wire.call([(b"PUBSUB", b"NUMSUB", self.channel_names[1])], TIMEOUT)
-            if isinstance(counts, list) and counts[1]:
+            if (counts := unless_refused(counts)) and counts[1]:
                 identity = known
-            elif isinstance(counts, list):
+            elif counts:
                 self.forget()
         if self.identity and self.identity.run_id != identity.run_id:
             self.forget()
         if not (self.identity and identity.run_id):
             self._wary_until = max(self._wary_until, identity.primary_since + self._grace)
-            self._replicas = Replicas(self._config.replicas, self._clock, identity.replicas)
+            self._replicas = Replicas(self._config.replicas, self._clock)
             self.identity = identity
         wire.identity = identity
 

@@ -14,8 +14,9 @@ from ...utils.coroutines import run_blocking
 from ...utils.threads import Daemon, ThreadAlarm
 from ..messages import TIMEOUT
 from .link import Link
+from .servers.errors import Refused
 from .servers.server import Server
-from .servers.subscriber import Refused, Subscriber
+from .servers.subscriber import Subscriber
 
 logger = logging.getLogger("django_redislock")
 
@@ -27,7 +28,7 @@ _LOOK_EVERY = 0.25
 class Listener:
     def __init__(self, server: Server, link: Link, on_failure: Callable[[], None]) -> None:
         self._server = server
-        self._link = link
+        self.link = link
         self._on_failure = on_failure
         self._subscriber: Subscriber | None = None
         self._alarm = ThreadAlarm()
@@ -37,14 +38,14 @@ class Listener:
     def catch_up(self) -> None:
         """The server answers, and a holder that doesn't listen would miss a roll call."""
         self.thread.start()
-        if not (self._link.refused or self._server.closed):
+        if not (self.link.refused or self._server.closed):
             self._settled.clear()
             self._alarm.ring()
-            if not self._link.subscription:
+            if not self.link.subscription:
                 self._settled.wait(TIMEOUT)
 
     def hang_up(self) -> None:
-        self._link.unsubscribed()
+        self.link.unsubscribed()
         if subscriber := self._subscriber:
             subscriber.close()
 
@@ -56,7 +57,7 @@ class Listener:
                 self._listen()
             except Refused as error:
                 logger.info("Locks will poll: %s", error)
-                self._link.refused = True
+                self.link.refused = True
             except LockUnavailable as error:
                 logger.debug("The subscription failed: %s", error)
             except Exception:
@@ -71,11 +72,11 @@ class Listener:
                 self._settled.set()
                 self._on_failure()
                 pause = backoff(failures, LONGEST_PAUSE, chance)
-                self._alarm.wait(_PAUSE_WHEN_REFUSED if self._link.refused else pause)
+                self._alarm.wait(_PAUSE_WHEN_REFUSED if self.link.refused else pause)
         self._settled.set()
 
     def _listen(self) -> None:
-        link, connection = self._link, self._server.connect()
+        link, connection = self.link, self._server.connect()
         try:
             run_blocking(link.greet(connection))
             self._subscriber = subscriber = Subscriber(connection, *link.channel_names)

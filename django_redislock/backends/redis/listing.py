@@ -20,11 +20,10 @@ from ..messages import TIMEOUT, NoReply, Shard, Unreachable
 from . import protocol, scripts
 from .history import HISTORY_NAMES
 from .records import Reading, count_waiters
-from .servers.connection import Connection
-from .servers.identity import identify
 from .servers.script import Script
 from .servers.server import Server, try_twice
 from .servers.topology import Topology
+from .servers.wire import identify
 
 _SCAN_STEP = 1000
 # A quick search of a server ends after this many steps, or once it has this many foreign keys.
@@ -173,14 +172,11 @@ class Listing:
 
         def request(server: Server) -> Any:
             channels = server.channels(self._prefix)
-
-            def talk(connection: Connection) -> Any:
+            with server.borrow() as connection:
                 # Records that another server wrote must not be acted on before their roll call.
                 identity = connection.identity or run_blocking(identify(connection, monotonic))
                 preamble = (b"0 " + identity.name, protocol.context(0, identity, 0, "-", channels))
                 return connection.run(script.call(keys, (*preamble, *args)))
-
-            return server.use(talk)
 
         result = self._topology.route(shard, request)
         return protocol.report_expiries(result, shard, self._on_expiry)

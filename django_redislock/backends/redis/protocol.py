@@ -15,8 +15,8 @@ from ..info import HolderInfo
 from ..messages import Epoch, Message, Reply, Request, Shard, Subscription, Terms, Verdict
 from . import scripts
 from .records import parse_holder
-from .servers.identity import Identity
 from .servers.script import Command
+from .servers.wire import Identity
 
 OnExpiry = Callable[[str, HolderInfo], None]  # is given the lock's name and its dead holder
 

@@ -5,7 +5,7 @@ import pytest
 from fakeredis.commands_mixins import scripting_mixin
 
 from django_redislock import distributed_lock, get_lock
-from django_redislock.backends.redis import servers_of
+from django_redislock.backends import get_backend
 from django_redislock.backends.redis.servers.script import by_sha
 from django_redislock.testing import fake_locks
 
@@ -19,7 +19,7 @@ def fake(monkeypatch):
     # FAKEREDIS_LUA_VERSION sets the same, but only once for a process.
     monkeypatch.setattr(scripting_mixin, "LUA_MODULE", lupa.lua54)
     with fake_locks():
-        [server] = servers_of("default").by_server()
+        [server] = get_backend().topology.by_server()
         # `//` is a syntax error before 5.3, and `<const>` before 5.4.
         assert server.command("EVAL", "local n <const> = 9 // 2; return n", 0) == 4
         yield server

@@ -18,7 +18,7 @@ from redis.exceptions import RedisClusterException
 from redis.sentinel import SentinelConnectionPool
 
 from ....cluster import ClusterConnectionFactory
-from ....conf import Config
+from ....conf import DATABASE_BACKEND, Config
 from ....exceptions import LockMisconfigured
 from ....utils.text import printable
 from .cluster import ClusterPrimaries
@@ -50,10 +50,9 @@ def topology_of_cache(config: Config) -> Topology:
         alias = json.dumps(config.alias)
         raise LockMisconfigured(
             f"{where}, which is a {kind}, not Redis. Add one of these lines to the settings.\n"
-            "For development and tests, with locks that hold within one process only "
-            "(pip install 'fakeredis[lua]'):\n"
-            f'    REDISLOCK = {{{alias}: {{"BACKEND": "django_redislock.testing.FakeBackend"}}}}\n'
-            "For production, with the URL of your Redis:\n"
+            "To keep locks in the project's database, with no Redis (then run migrate):\n"
+            f'    REDISLOCK = {{{alias}: {{"BACKEND": "{DATABASE_BACKEND}"}}}}\n'
+            "To use Redis, with its URL:\n"
             f'    REDISLOCK = {{{alias}: {{"LOCATION": "redis://127.0.0.1:6379/0"}}}}'
         )
     return topology
@@ -90,7 +89,7 @@ def _of_django_redis(config: Config, client: Any, urls: Sequence[str]) -> Topolo
     factory = client.connection_factory
     if isinstance(factory, ClusterConnectionFactory):
         options = factory.client_options(urls[0])
-        if not options.get("ssl"):  # a cluster's client connects at once, so try a plain one
+        if not options.get("ssl"):  # check them on a plain client: a cluster's connects at once
             tls = {name: value for name, value in options.items() if name.startswith("ssl_")}
             _pool_of(Redis.from_url(urls[0], **tls))
         timeouts = bounded_timeouts(options)
@@ -106,7 +105,7 @@ def _pool_of(client: Any) -> Any:
         raise ValueError(_OTHER_CLUSTER_CLIENT)
     pool = client.connection_pool
     try:
-        # A pool accepts any option, and only a connection finds fault. This one is never opened.
+        # A pool accepts any option, and a connection rejects wrong ones. This one is never opened.
         pool.connection_class(**pool.connection_kwargs)
     except TypeError as error:
         raise ValueError(

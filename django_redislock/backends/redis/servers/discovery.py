@@ -5,26 +5,33 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import Any, TypeVar
 
+from ....exceptions import LockUnavailable
 from ....utils.text import printable
 from ....utils.threads import Daemon, ThreadAlarm
-from ...messages import TIMEOUT, Shard, Unreachable
+from ...messages import TIMEOUT, Shard, Slow, Unreachable
+from .script import Command
 from .server import Server
 from .topology import Topology
 
+S = TypeVar("S", bound=Server)
+
+ANSWER_WITHIN = TIMEOUT / 2  # so that there is time to ask another
 _SHORTEST_PAUSE = 0.05
 
 
-class DiscoveredServers(Topology):
-    """A thread of its own looks for them, so that a hung node delays no renewal or message."""
+class DiscoveredServers(Topology, ABC):
+    """A thread of its own searches for them, so that a hung node delays no renewal or message."""
 
-    look_every: float
+    search_every: float
 
     def __init__(self, prefix: str, shards: list[Shard]) -> None:
         super().__init__(prefix, shards)
-        self._servers: dict[Shard, Server] = {}
-        self._scout = Daemon("discovery", self._run)
+        self._thread = Daemon("discovery", self._run)
         self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
         self._alarm = ThreadAlarm()
         self._failure = "the search has not ended"
@@ -34,52 +41,59 @@ class DiscoveredServers(Topology):
     def discover(self, known: dict[str, Server]) -> dict[Shard, Server]:
         """Find each shard's primary, reusing the servers known by their address."""
 
+    def close_replaced_servers(self) -> None:
+        """Close those whose address has passed to another, where no failure would show that."""
+
     def server_for(self, shard: Shard) -> Server:
-        if not self._servers:
+        if not self.servers:
             self.refresh()
         try:
-            return self._servers[shard]
+            return self.servers[shard]
         except KeyError:
             raise Unreachable(f"No Redis primary was found: {self._failure}") from None
-
-    def known_server(self, shard: Shard) -> Server | None:
-        return self._servers.get(shard)
-
-    def server_at(self, address: str) -> Server | None:
-        return next((one for one in self._servers.values() if one.address == address), None)
-
-    def neighbours(self, shard: Shard) -> list[Shard]:
-        servers = self._servers
-        return [other for other in self.shards if servers.get(other) is servers.get(shard)]
 
     def refresh(self, wait: bool = True) -> None:
         self._requests.put(done := threading.Event())
         self._alarm.ring()
-        self._scout.start()
+        self._thread.start()
         if wait:
             done.wait(TIMEOUT)
 
     def close(self) -> None:
         self._closed = True
-        for server in self._servers.values():
-            server.close()
+        super().close()
 
     def _run(self) -> None:
         while not self._closed:
-            self._alarm.wait(self.look_every)
+            if not self._alarm.wait(self.search_every) and not self._closed:
+                self.close_replaced_servers()
             requests = [self._requests.get() for _ in range(self._requests.qsize())]
             if not self._closed:
                 self._update(requests)
             time.sleep(_SHORTEST_PAUSE)
 
     def _update(self, requests: list[threading.Event]) -> None:
-        known = {server.address: server for server in self._servers.values()}
+        known = {server.address: server for server in self.servers.values() if not server.closed}
         try:
-            self._servers = self.discover(known)
+            self.servers = self.discover(known)
         except Exception as error:  # whatever it is, callers get it as their reason
             self._failure = printable(str(error))
-        for server in set(known.values()) - set(self._servers.values()):
+        for server in set(known.values()) - set(self.servers.values()):
             server.close()
         for done in requests:
             done.set()
         self.on_discovery()
+
+
+def ask_in_turn(servers: Iterable[S], *commands: Command) -> Iterator[tuple[S, Any]]:
+    """Each server with its results, or with its error. Those that failed lately come last."""
+    for server in sorted(servers, key=attrgetter("failed_at")):
+        for _ in range(2):  # the first try may meet a connection that was closed for being idle
+            try:
+                with server.borrow(ANSWER_WITHIN, urgent=True) as connection:
+                    answer: Any = [connection.run(one, ANSWER_WITHIN) for one in commands]
+            except LockUnavailable as error:
+                answer = error
+            if isinstance(answer, Slow) or not isinstance(answer, Unreachable):
+                break
+        yield server, answer

@@ -7,24 +7,16 @@ Nor can its parser wait for the rest of a reply without blocking an event loop.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from redis import exceptions
 
+from .errors import from_reply
 from .script import Command
 
-_INTEGER, _SIMPLE, _ERROR, _ARRAY, _PUSH, _NULL = b":+-*>_"
+_INTEGER, _SIMPLE, _ERROR, _ARRAY, _MAP, _PUSH, _NULL = b":+-*%>_"
 _TEXTS = {ord("$"): 0, ord("="): len("txt:")}  # and how much of each to skip
-_ERRORS: dict[str, Callable[[str], Exception]] = {
-    "ASK": exceptions.AskError,
-    "CLUSTERDOWN": exceptions.ClusterDownError,
-    "LOADING": exceptions.BusyLoadingError,
-    "MOVED": exceptions.MovedError,
-    "NOSCRIPT": exceptions.NoScriptError,
-    "READONLY": exceptions.ReadOnlyError,
-    "TRYAGAIN": exceptions.TryAgainError,
-}
 
 
 class Incomplete(Exception):
@@ -32,7 +24,10 @@ class Incomplete(Exception):
 
 
 def pack(commands: Sequence[Command]) -> bytes:
-    return b"".join([_layout(*map(len, command)) % command for command in commands])
+    packed = []
+    for command in commands:  # before Python 3.12, a comprehension would cost one more call
+        packed.append(_layout(*map(len, command)) % command)
+    return b"".join(packed)
 
 
 @functools.lru_cache(maxsize=256)
@@ -57,15 +52,13 @@ def parse(data: bytes, count: int, at: int = 0) -> tuple[list[Any], int]:
             if at > len(data):
                 raise Incomplete
             replies.append(data[start : at - 2])
-        elif kind == _ARRAY:
-            items, at = parse(data, int(line), at)
+        elif kind in (_ARRAY, _MAP):  # a map stays flat, as RESP2 sends it
+            items, at = parse(data, int(line) * (2 if kind == _MAP else 1), at)
             replies.append(items)
         elif kind == _SIMPLE:
             replies.append(line)
         elif kind == _ERROR:
-            code, _, reason = (text := line.decode(errors="replace")).partition(" ")
-            known = _ERRORS.get(code)
-            replies.append(known(reason) if known else exceptions.ResponseError(text))
+            replies.append(from_reply(line.decode(errors="replace")))
         else:
             raise exceptions.InvalidResponse(
                 f"a reply that starts with {data[end - len(line) - 1 : end][:40]!r}"
@@ -76,10 +69,10 @@ def parse(data: bytes, count: int, at: int = 0) -> tuple[list[Any], int]:
 def parse_pushed(data: bytes) -> tuple[Any, bytes]:
     """A subscription's first message or reply, and the rest. Errors are raised.
 
-    Only here is RESP3's push an array. Among a call's replies, it would shift them all.
+    RESP3's push is read as an array here alone. A call must fail on one, or it would take
+    the push for a reply, and each later reply for that of the next command.
     """
     [reply], end = parse(b"*" + data[1:] if data[0] == _PUSH else data, 1)
     if isinstance(reply, Exception):
-        is_full = "max number of clients" in str(reply)  # which passes, unlike a refusal
-        raise exceptions.ConnectionError(reply) if is_full else reply
+        raise reply
     return reply, data[end:]

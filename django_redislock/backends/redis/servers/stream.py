@@ -1,8 +1,16 @@
-"""Sending on a connected socket, and waiting for what comes back, in a thread or an event loop."""
+"""Sending on a connected socket, and waiting for what comes back, in a thread or an event loop.
+
+Other code can close a socket's descriptor behind its back. Celery's embedded beat, like many a
+daemon, closes all that it inherits, and the objects that owned them close the same numbers again
+when they are collected. By then a number may be ours, and it next goes to another connection,
+perhaps to another database of the same Redis. So a stream checks that the descriptor is still its
+socket's before it writes to it, before it believes what it read, and before it closes it.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import os
 import socket
 import ssl
 from typing import Any
@@ -14,38 +22,48 @@ from . import resp
 
 _CHUNK = 65536
 _NOTHING_YET = (BlockingIOError, ssl.SSLWantReadError)
+_CLOSED_BY_OTHERS = "Other code in this process has closed the socket's descriptor."
 
 # Having an event loop watch a socket costs more than the rest of a request. A near server
-# answers within a few of the loop's turns, and so does any if the loop is busy.
-_LOOKS = 4
+# answers within a few of the loop's turns, so the socket is first polled once in each. Where
+# that finds nothing, the next few requests go straight to watching.
+_POLLS = 4
 _WATCHES_AFTER_A_MISS = 10
 
 
 class Stream:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
+        self._descriptor = sock.fileno()
+        self._inode = _inode_of(self._descriptor)
         self._timeout = sock.gettimeout()
         self._watches_due = 0
         self._pushed = b""  # to a subscription, and not yet handed on
 
+    def detach_if_closed(self) -> None:
+        """After this, closing the socket closes nothing of anybody else's."""
+        if _inode_of(self._descriptor) != self._inode:
+            self._socket.detach()
+
     def send(self, data: bytes) -> None:
+        self._prepare(self._timeout)
         self._socket.sendall(data)
 
     async def call(self, request: bytes, count: int, timeout: float, on_loop: bool) -> list[Any]:
         """Send, and return so many replies. Unless `on_loop`, this blocks and never suspends."""
-        self._block_for(0 if on_loop else timeout)
+        self._prepare(0 if on_loop else timeout)
         self._socket.sendall(request)
         data = await self._receive_on_loop(timeout) if on_loop else self._receive()
         while True:
             try:
                 return resp.parse(data, count)[0]
             except resp.Incomplete:
-                # On a loop too it tries first, since TLS may have decrypted the rest already.
+                # A loop reads before it watches, since TLS may have decrypted the rest already.
                 data += self._receive() or await self._receive_on_loop(timeout)
 
     def listen(self, seconds: float) -> Any:
         """A subscription's next message or reply, or None after so long."""
-        self._block_for(seconds)
+        self._prepare(seconds)
         while True:
             if self._pushed:
                 try:
@@ -60,7 +78,10 @@ class Stream:
                 return None
             self._pushed += more
 
-    def _block_for(self, seconds: float) -> None:
+    def _prepare(self, seconds: float | None) -> None:
+        """For calls that block so long at most."""
+        if _inode_of(self._descriptor) != self._inode:
+            raise redis.ConnectionError(_CLOSED_BY_OTHERS)
         if seconds != self._timeout:
             self._socket.settimeout(seconds)
             self._timeout = seconds
@@ -68,22 +89,33 @@ class Stream:
     def _receive(self) -> bytes:
         """Empty if the socket may not block, and has nothing yet."""
         try:
-            if data := self._socket.recv(_CHUNK):
-                return data
+            data = self._socket.recv(_CHUNK)
         except _NOTHING_YET:
             return b""
-        raise redis.ConnectionError("Connection closed by server.")
+        if _inode_of(self._descriptor) != self._inode:
+            raise redis.ConnectionError(_CLOSED_BY_OTHERS)
+        if not data:
+            raise redis.ConnectionError("Connection closed by server.")
+        return data
 
     async def _receive_on_loop(self, seconds: float) -> bytes:
-        for _ in range(0 if self._watches_due else _LOOKS):
+        for _ in range(0 if self._watches_due else _POLLS):
             await asyncio.sleep(0)
             if data := self._receive():
                 return data
         self._watches_due = (self._watches_due or _WATCHES_AFTER_A_MISS) - 1
         while True:
-            await _readable(self._socket.fileno(), seconds)
+            await _readable(self._descriptor, seconds)
             if data := self._receive():
                 return data
+
+
+def _inode_of(descriptor: int) -> int | None:
+    """None if it is closed, and on Windows, where a socket has no descriptor."""
+    try:
+        return os.fstat(descriptor).st_ino
+    except OSError:
+        return None
 
 
 async def _readable(descriptor: int, seconds: float) -> None:

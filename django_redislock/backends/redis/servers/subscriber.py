@@ -1,4 +1,4 @@
-"""A connection that listens. Locks, beat and `doctor` all use this one."""
+"""A connection that listens to channels, for locks, beat and `doctor`."""
 
 from __future__ import annotations
 
@@ -6,15 +6,11 @@ import redis
 
 from ....exceptions import LockUnavailable
 from ....utils.clock import monotonic
-from ....utils.text import printable
 from ...messages import TIMEOUT
+from . import errors
 from .connection import Connection
 
 PING_AFTER = 3.0
-
-
-class Refused(LockUnavailable):
-    """The server allows no subscription to these channels."""
 
 
 class Subscriber:
@@ -27,7 +23,7 @@ class Subscriber:
         try:
             connection.send([(b"SUBSCRIBE", *channels)])
             for _ in channels:
-                if connection.listen(connection.raw.socket_timeout) is None:
+                if connection.listen(connection.timeout) is None:
                     raise redis.TimeoutError("no reply to SUBSCRIBE")
         except (redis.RedisError, OSError) as error:
             raise self._failure(error) from error
@@ -55,6 +51,4 @@ class Subscriber:
 
     def _failure(self, error: Exception) -> LockUnavailable:
         self.close()
-        if isinstance(error, redis.ResponseError):
-            return Refused(f"Redis refused a subscription: {printable(str(error))}")
-        return self._connection.explain(error, sent=True)
+        return errors.sort(error, self._connection.address, (b"SUBSCRIBE",))

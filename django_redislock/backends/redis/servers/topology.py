@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,10 +13,11 @@ from .server import Server
 T = TypeVar("T")
 
 
-class Topology(ABC):
+class Topology:
     def __init__(self, prefix: str, shards: list[Shard]) -> None:
         self.common_prefix = to_bytes(prefix)
         self.shards = shards
+        self.servers: dict[Shard, Server] = {}  # as far as they are known
         self.on_discovery: Callable[[], None] = lambda: None
 
     def shard_for(self, name: str) -> Shard:
@@ -26,16 +26,13 @@ class Topology(ABC):
     def name_in(self, key: bytes) -> bytes:
         return key.removeprefix(self.common_prefix)
 
-    @abstractmethod
-    def server_for(self, shard: Shard) -> Server: ...
-
-    def known_server(self, shard: Shard) -> Server | None:
-        """Like `server_for`, but it never waits for a search."""
-        return self.server_for(shard)
+    def server_for(self, shard: Shard) -> Server:
+        """It may have to be searched for."""
+        return self.servers[shard]
 
     def server_at(self, address: str) -> Server | None:
         """The server that another has referred us to."""
-        return None
+        return next((one for one in self.servers.values() if one.address == address), None)
 
     def by_server(self) -> dict[Server, list[Shard]]:
         servers: dict[Server, list[Shard]] = {}
@@ -49,13 +46,15 @@ class Topology(ABC):
 
     def neighbours(self, shard: Shard) -> list[Shard]:
         """The shards on the same server as this one, itself included."""
-        return [shard]
+        servers = self.servers
+        return [other for other in self.shards if servers.get(other) is servers.get(shard)]
 
-    def refresh(self, wait: bool = True) -> None:  # noqa: B027
-        """Look for the servers again, as after a failure."""
+    def refresh(self, wait: bool = True) -> None:
+        """Search for the servers again, as after a failure."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        for server in self.servers.values():
+            server.close()
 
     def route(self, shard: Shard, request: Callable[[Server], T]) -> T:
         """Make a request of the shard's server, and follow a shard that moves."""
@@ -80,7 +79,7 @@ class FixedServers(Topology):
         super().__init__(prefix, list(self._shards.values()))
         self._prefix = prefix
         self._locate = locate
-        self._servers = {
+        self.servers = {
             self._shards[location]: Server(pool.connection_class, pool.connection_kwargs)
             for location, pool in pools.items()
         }
@@ -90,12 +89,5 @@ class FixedServers(Topology):
             return self.shards[0]
         return self._shards[self._locate(printable(self._prefix + name))]
 
-    def server_for(self, shard: Shard) -> Server:
-        return self._servers[shard]
-
     def shard_at(self, server: Server, registry: bytes) -> Shard | None:
-        return next((shard for shard in self.shards if self.server_for(shard) is server), None)
-
-    def close(self) -> None:
-        for server in self._servers.values():
-            server.close()
+        return next((shard for shard in self.shards if self.servers[shard] is server), None)
