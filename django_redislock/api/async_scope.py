@@ -111,7 +111,7 @@ class AsyncScope(Scope):
     def _set_timer(self, state: LeaseState) -> None:
         # The loop's own timer, so that the body stops on time even if the keeper hangs.
         # A copy of our context would keep a tracer alive.
-        delay = max(state.deadline - monotonic(), _SHORTEST_TIMER)
+        delay = max(state.lost_at - monotonic(), _SHORTEST_TIMER)
         self._timer = self._loop.call_later(delay, self._cancel_if_lost, context=Context())
 
     def _cancel_if_lost_soon(self) -> None:

@@ -14,6 +14,7 @@ import threading
 
 from ..backends.history.writer import flush_all
 from ..core.ports import ASYNC, BLOCKING, run_blocking
+from ..core.process import finish_releases
 from ..orm.transaction import (
     ABANDONED,
     FAILED,
@@ -90,4 +91,5 @@ def _at_exit() -> None:
                 state.hurry()
                 end_here(state, succeeded=not crashed)
     threads.finish_calls(_LONGEST_EXIT_DELAY)
+    finish_releases()
     flush_all()

@@ -51,7 +51,7 @@ class LeaseState:
         "_lost",
         "_over",
         "_revision",
-        "_safe_until",
+        "_lost_at",
         "_sure_until",
         "_transactions",
         "_waits_for_verdict",
@@ -104,7 +104,8 @@ class LeaseState:
         for hold in self.holds:
             hold.leases[id(self)] = True
             tickets.append(hold.ticket)
-        return callers.take(self.keeper, tickets, give_up_at, port, adopts)
+        rides_out = self.options.on_unavailable == "raise"
+        return callers.take(self.keeper, tickets, give_up_at, port, adopts, rides_out)
 
     def reenter(self) -> LeaseState:
         """Another lease on the same holds, with an end of its own and no `min_hold`."""
@@ -156,7 +157,7 @@ class LeaseState:
         if self._lost or self._over:
             return self._lost
         keeper = self.keeper
-        if keeper.table.revision != self._revision or keeper.clock() >= self._safe_until:
+        if keeper.table.revision != self._revision or keeper.clock() >= self._lost_at:
             self._review()
         return self._lost or keeper.backend.pid != os.getpid()
 
@@ -168,8 +169,13 @@ class LeaseState:
 
     @property
     def deadline(self) -> float:
-        """When it will be lost unless it is renewed, by the keeper's clock."""
+        """Until when the backend has promised to keep it, by the keeper's clock."""
         return 0 if self.lost else min([hold.ticket.kept_until for hold in self.holds])
+
+    @property
+    def lost_at(self) -> float:
+        """When it will be lost unless it is renewed. It is in doubt between the two."""
+        return 0 if self.lost else self._lost_at
 
     def _review(self) -> None:
         """Sum up the tickets, so that a question costs the same however many names it has.
@@ -178,7 +184,7 @@ class LeaseState:
         """
         keeper = self.keeper
         revision, now, fence = keeper.table.revision, keeper.clock(), 0
-        sure_until = safe_until = math.inf
+        sure_until = lost_at = math.inf
         for hold in self.holds:
             ticket = hold.ticket
             fence = max(fence, ticket.fence)
@@ -188,8 +194,8 @@ class LeaseState:
                 self._lost, sure_until = self._lost or not self._over, -math.inf
             elif ticket.state == HOLDING:
                 sure_until = min(sure_until, ticket.sure_until)
-                safe_until = min(safe_until, ticket.deadline)
-        self._sure_until, self._safe_until, self._fence = sure_until, safe_until, fence
+                lost_at = min(lost_at, ticket.deadline)
+        self._sure_until, self._lost_at, self._fence = sure_until, lost_at, fence
         self._revision = revision
 
     async def confirm(self, port: Port) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import random
 import secrets
@@ -43,7 +42,6 @@ def _stop_inherited_keepers() -> None:
 register_at_fork(after_in_child=_stop_inherited_keepers)
 
 
-@atexit.register
 def finish_releases() -> None:
     """Wait for those that the keeper has yet to send, as for a task that was cancelled.
 
