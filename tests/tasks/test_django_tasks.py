@@ -1,5 +1,6 @@
 """What is particular to django.tasks, one step at a time."""
 
+import dataclasses
 from datetime import timedelta
 from importlib import import_module
 
@@ -83,6 +84,18 @@ def test_a_run_stands_in_only_for_requests_for_its_own_time(hours, sent):
         enqueue_once(reindex.using(backend="dummy", run_after=run_after), 7)
     times = [result.task.run_after or now for result in queued("dummy")]
     assert [round((time - now) / timedelta(hours=1), 3) for time in times] == sent
+
+
+def test_a_run_whose_return_is_rolled_back_leaves_no_mark():
+    enqueue_once(reindex.using(backend="dummy"), 7)
+    result = queued("dummy").pop()
+    signals.task_started.send(None, task_result=result)
+    with held_elsewhere("reindex:7"):
+        result.task.call(None, *result.args, **result.kwargs)
+    error = import_module(f"{PACKAGE}.base").TaskError(exception_class_path="a.B", traceback="")
+    failed = dataclasses.replace(result, status="FAILED", errors=[error])
+    signals.task_finished.send(None, task_result=failed)
+    assert list_locks() == []
 
 
 def test_a_backend_that_cannot_defer_gets_a_busy_run_back_and_refuses_a_delay():

@@ -135,6 +135,14 @@ def test_a_body_does_not_start_while_its_mark_may_stand(queue, reindex, monkeypa
     assert queue.run_next() == "ran"
 
 
+def test_a_mark_is_removed_after_an_outage_that_its_message_ended_in(queue, reindex, proxy):
+    enqueue_once(reindex)
+    proxy.cut()
+    queue.expire(queue.pop())
+    proxy.mend()
+    assert wait_until(lambda: enqueue_once(reindex) and get_lock(MARK), pause=0.1)
+
+
 @pytest.mark.slow
 def test_a_worker_of_the_previous_release_runs_our_message(queue, reindex, cleanup):
     enqueue_once(reindex)

@@ -373,7 +373,7 @@ def test_a_run_removes_a_mark_that_a_request_has_just_replaced(queue, define, mo
 
 
 @pytest.mark.parametrize("delay", [0, 0.3])
-def test_a_short_countdown_is_sent_to_a_quorum_queue(delay, cleanup):
+def test_a_short_countdown_is_sent_to_a_quorum_queue(delay, cleanup, caplog):
     port = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
     app = Celery(broker=f"amqp://127.0.0.1:{port}", fixups=[], set_as_current=False)
     exchange = kombu.Exchange("tasks", type="topic")
@@ -390,7 +390,7 @@ def test_a_short_countdown_is_sent_to_a_quorum_queue(delay, cleanup):
         with held_elsewhere("a"):
             traced = build_tracer("a", task, app=app)("id", (), {}, {"id": "id", "headers": {}})
     assert traced.info.state == "RETRY"
-    assert publish.call_count == 2
+    assert (publish.call_count, "can't be sent" in caplog.text) == (2, False)
     assert publish.call_args.kwargs["exchange"].name == "celery_delayed_27"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,7 +88,7 @@ class CallersContext:
 
 def tenant_schema() -> str:
     """The current schema of django-tenants, unless that is the public one."""
-    if not hasattr(settings, "TENANT_MODEL"):
+    if "django_tenants" not in sys.modules:
         return ""
     schema = getattr(
         connections[getattr(settings, "TENANT_DB_ALIAS", "default")], "schema_name", ""

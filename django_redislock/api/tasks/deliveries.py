@@ -14,7 +14,6 @@ import logging
 import time
 from collections.abc import Iterator
 
-from ...exceptions import LockError
 from ...utils.clock import monotonic
 from ...utils.context import context_variable
 from ..call import LockedFunction
@@ -39,17 +38,10 @@ def running() -> Delivery | None:
 
 def remove_mark(message: Message, rules: Rules) -> None:
     """For a message whose body will never start."""
-    try:
-        mark_for(message, message.note.mark, rules).remove()
-    except LockError as error:
-        logger.warning(
-            "%r can't be removed, so requests may be dropped until it expires: %s",
-            message.note.mark,
-            error,
-        )
+    _mark_for(message, message.note.mark, rules).remove_eventually()
 
 
-def mark_for(message: Message, name: str, rules: Rules) -> Mark:
+def _mark_for(message: Message, name: str, rules: Rules) -> Mark:
     return Mark(name, message.task.name, rules, message.id if message.retries else "")
 
 
@@ -102,13 +94,13 @@ class Delivery:
         message, rules = self.message, self.rules
         if not (rules and rules.max_delay and self._mark_may_stand and not message.retries):
             return 0
-        return mark_for(message, message.note.mark, rules).due_in()
+        return _mark_for(message, message.note.mark, rules).due_in()
 
     def start_body(self, lease: Lease) -> None:
         """Raises `LockUnavailable` if the mark may still be there."""
         message = self.message
         if self.rules and self._mark_may_stand:
-            mark_for(message, message.note.mark, self.rules).remove()
+            _mark_for(message, message.note.mark, self.rules).remove()
         self._mark_may_stand, self._lease = False, lease
         if message.is_queued:  # the body may change them, and they may have to be sent again
             message.args, message.kwargs = copy.deepcopy((message.args, message.kwargs))
@@ -120,7 +112,7 @@ class Delivery:
         message, note = self.message, self.note._replace(returns=self.note.returns + 1)
         try:
             if self.rules and note.mark:
-                mark = mark_for(message, note.mark, self.rules)
+                mark = _mark_for(message, note.mark, self.rules)
                 mark.publish_again(lambda: message.send_again(note, pause), pause)
             else:
                 message.send_again(note, pause)

@@ -19,11 +19,14 @@ measured by the backend's clock.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
+import os
 import time
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import TypeVar
 
 from ...backends import get_backend
@@ -32,9 +35,11 @@ from ...backends.messages import EXCLUSIVE, Terms
 from ...core.hold import Hold
 from ...core.ports import BLOCKING, run_blocking
 from ...core.process import keeper_of
+from ...core.ticket import ENDED
 from ...exceptions import LockBusy, LockLost, LockUnavailable
 from ...orm.transaction import SUCCEEDED
 from ...utils.clock import monotonic
+from ...utils.threads import start_daemon
 from ..labels import is_mark, is_retrys_mark, label_for_mark
 from ..names import Names
 from ..options import Options
@@ -48,6 +53,7 @@ T = TypeVar("T")
 _TTL = 5.0  # while its sender publishes
 _PUBLISH_TAKES = 2.0  # another sender that needs longer is not waited for
 _LONGEST_PAUSE = 0.1
+_PAUSE_IN_OUTAGE = 1.0
 _PROOF = "queued"  # no token has it, so resume() can't take a mark
 _PLAIN = Options()
 _STEP = 0.05  # a burst postpones its run at most once in this time, and by this much more
@@ -153,6 +159,14 @@ class Mark:
         finally:
             self.let_go()
 
+    def remove_eventually(self) -> None:
+        """Through an outage too, which may be the very thing that has ended the run."""
+        try:
+            self.remove()
+        except LockUnavailable as error:
+            logger.warning("%r can't be removed for now, and will be later: %s", self.name, error)
+            _remover(os.getpid()).put((self, monotonic() + self._rules.expires))
+
     # The steps of a publish, for one that Celery makes.
 
     def take(self) -> None:
@@ -164,7 +178,7 @@ class Mark:
     def let_go(self) -> None:
         """Hand it over if its run is queued, and else free it."""
         lease, self._lease = self._lease, None
-        if lease:
+        if lease and lease.holds[0].ticket.state != ENDED:  # as after a try that was turned away
             try:
                 run_blocking(lease.end(SUCCEEDED, BLOCKING))
             finally:
@@ -229,3 +243,22 @@ class Mark:
 
 def _counts(mark: HolderInfo) -> bool:
     return mark.in_transit and not mark.restored
+
+
+@functools.cache
+def _remover(pid: int) -> SimpleQueue[tuple[Mark, float]]:
+    """This process's queue of marks that are still to be removed, each with its expiry."""
+    marks: SimpleQueue[tuple[Mark, float]] = SimpleQueue()
+
+    def run() -> None:
+        while True:
+            mark, expires_at = marks.get()
+            try:
+                if monotonic() < expires_at:
+                    mark.remove()
+            except LockUnavailable:
+                marks.put((mark, expires_at))
+                time.sleep(_PAUSE_IN_OUTAGE)
+
+    start_daemon("marks", run)
+    return marks
