@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 import math
 import signal
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import redis
+from billiard import current_process  # type: ignore[import-untyped]
 from celery.beat import BeatLazyFunc
 from kombu.exceptions import OperationalError
 
@@ -94,6 +96,10 @@ class OncePerTickMixin:
     max_interval: float
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if current_process().name == "Beat":
+            # A worker's embedded beat has just closed the descriptors that it inherited. Garbage
+            # that owned them would close those numbers again later, when our files have them.
+            gc.collect()
         self._plans: dict[str, _Plan] = {}
         self._merged: dict[str, Entry] = {}
         self._lead = 0.0

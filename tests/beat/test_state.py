@@ -45,6 +45,17 @@ def test_the_listing_needs_no_celery(world):
     assert output == b"job\n"
 
 
+def test_an_alias_on_the_database_is_refused_with_the_fix(world, settings):
+    backend = "django_redislock.backends.database.DatabaseBackend"
+    settings.REDISLOCK = {"default": {"BACKEND": backend}, "redis": {}}
+    with pytest.raises(LockMisconfigured, match=r"state in Redis.*CELERY_REDISLOCK_USING"):
+        world.start({"job": 10}).tick()
+    world.stop_beats()
+    world.start_beats(2, {"job": 10}, redislock_using="redis")
+    world.run(10, step=5)
+    assert world.sent() == [10]
+
+
 def test_format_1_stays_readable(world, server):
     details = '"since": 1925467165000000, "sent": true, "runs": 7, "sent_by": "web-1 (pid 5)"'
     record = f'1925467165000001 0 {{{details}, "claimant": "ab", "lead": null, "added": 1}}'

@@ -33,7 +33,7 @@ class Queue(collections.deque):
         self.before_publish()
         custom = {key: value for key, value in headers.items() if key not in own}
         call = {"name": name, "args": args, "kwargs": kwargs, "countdown": countdown}
-        self.append({**options, **own, **call, "headers": custom})
+        self.append({**options, **own, **call, "headers": custom or None})
         self.after_publish()
         signals.after_task_publish.send(**signal)
         return self.app.AsyncResult(own["id"])

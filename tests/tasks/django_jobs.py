@@ -5,7 +5,7 @@ import asyncio
 import django
 import pytest
 
-from django_redislock import current_lease, distributed_lock
+from django_redislock import current_lease, distributed_lock, resume
 from django_redislock.tasks import unique
 
 from ..support.board import work
@@ -68,3 +68,9 @@ def settles(row):
 @unique("{row[id]}", ttl=2)
 def records(row):
     return record(row)
+
+
+@tasks.task
+def resumes(token):
+    with resume(token) as lease:
+        return lease.name

@@ -5,13 +5,14 @@ from datetime import timedelta
 from importlib import import_module
 
 import pytest
+from django.db import transaction
 from django.utils import timezone
 
-from django_redislock import InvalidLock, LockBusy, list_locks
+from django_redislock import InvalidLock, LockBusy, distributed_lock, list_locks
 from django_redislock.tasks import enqueue_once
 from django_redislock.testing import held_elsewhere
 
-from .django_jobs import PACKAGE, aexport, areindex, export, gathers, reindex, tasks
+from .django_jobs import PACKAGE, aexport, areindex, export, gathers, reindex, resumes, tasks
 
 signals = import_module(f"{PACKAGE}.signals")
 either_task = pytest.mark.parametrize("task", [reindex, areindex], ids=["sync", "async"])
@@ -129,3 +130,13 @@ def test_the_immediate_backend_runs_it_in_the_caller(task, cleanup):
     free, busy = results
     assert (free.return_value, busy.errors[0].exception_class) == ("reindex:7", LockBusy)
     assert list_locks() == []
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("when", [lambda send: send(), transaction.on_commit], ids=["now", "hook"])
+def test_the_immediate_backend_resumes_a_token_in_its_senders_transaction(when):
+    results = []
+    with transaction.atomic():
+        token = distributed_lock("a").acquire().hand_over(within=20)
+        when(lambda: results.append(resumes.enqueue(token)))
+    assert (results[0].return_value, list_locks()) == ("a", [])

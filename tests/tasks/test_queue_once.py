@@ -357,6 +357,27 @@ class TestMaxDelay:
 
         assert wait_until(request_and_try, pause=0.02) > first_request + 0.8
 
+    @pytest.mark.slow
+    def test_senders_that_race_with_the_worker_strand_no_mark(self, queue, define, threads):
+        reindex = define(body=time.monotonic, delay=0.02, max_delay=0.12)
+        stop_at, runs = time.monotonic() + 2, []
+
+        def keep_asking():
+            last_request = 0
+            while (now := time.monotonic()) < stop_at:
+                last_request = now
+                enqueue_once(reindex, 7)
+                time.sleep(0.002)
+            return last_request
+
+        senders = [threads.submit(keep_asking) for _ in range(3)]
+        while not all(sender.done() for sender in senders) or queue:
+            if queue and isinstance(started := queue.run_next(), float):
+                runs.append(started)
+            time.sleep(0.002)
+        assert runs[-1] > max(sender.result() for sender in senders)
+        assert list_locks() == []
+
 
 def test_a_run_removes_a_mark_that_a_request_has_just_replaced(queue, define, monkeypatch):
     reindex, backend = define(), get_backend()

@@ -69,7 +69,7 @@ class CeleryMessage(Message):
         again = self._task.signature_from_request(
             self._request, self.args, self.kwargs, countdown=_countdown(self._task, delay)
         )
-        again.apply_async(headers={**again.options["headers"], NOTE: note.write()})
+        again.apply_async(headers={**(again.options["headers"] or {}), NOTE: note.write()})
 
     def step_aside(self, reason: LockError | None, delay: float) -> None:
         raise Retry(exc=reason, when=round(delay, 1))
