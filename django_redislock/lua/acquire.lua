@@ -5,7 +5,7 @@
 --   ARGV[4..]  each lock's ticket (see parse_intent)
 -- Returns the fence if granted, the news of another epoch (see enter_epoch), or one of:
 --   'queued'
---   'recovering'       queued during a roll call, even if the caller only tries
+--   'recovering <who>' queued during a roll call, even if the caller only tries. See awaited.
 --   'again'            queued, and more ended tickets must be removed before it can be granted
 --   'busy <holder>'    "now id record", or nothing if the holder is not one of ours
 --   'apart'            not all of several locks are free, and none was taken
@@ -92,7 +92,7 @@ local function acquire(lock, intent, ticket)
   if ticket.state ~= 'waiting' then
     return tonumber(ticket.fence)
   elseif roll_call then
-    return 'recovering'
+    return 'recovering ' .. awaited()
   elseif steps_left == 0 and (lock.cursor ~= NONE or lock.revoking or has_room(lock, ticket)) then
     return 'again'
   elseif ARGV[3] == 'queue' then
@@ -116,16 +116,17 @@ local function acquire_one(key, intent)
       hold_until(lock, ticket, math.max(ticket.expires, now + ticket.ttl))
       admit_waiters(lock)
       return tonumber(ticket.fence)
-    elseif adopting then
-      return 'recovering'
+    elseif not adopting then
+      remove_with_key(lock, ticket)  -- granted in another epoch, so someone may have come between
+      ticket = nil
     end
-    remove_with_key(lock, ticket)  -- granted in another epoch, so someone may have come between
-    ticket = nil
   end
   if not adopting then
     return acquire(lock, intent, ticket)
+  elseif roll_call then
+    return 'recovering ' .. awaited()
   end
-  return roll_call and 'recovering' or adopt(lock, intent, string.match(ARGV[3], '^(%S+) (%S+)'))
+  return adopt(lock, intent, string.match(ARGV[3], '^(%S+) (%S+)'))
 end
 
 local function acquire_all()

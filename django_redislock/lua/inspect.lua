@@ -1,22 +1,22 @@
 -- Describe a batch of locks, or as much of it as fits in a short call.
 --   KEYS[2..]  the locks' keys
 --   ARGV[3..]  to go on with a long lock: ids already seen, the latest first
--- Returns the server's time in milliseconds, 1 while holders are still being put back
--- after a loss of data (else 0), and a text for each lock that was reached. A text's
+-- Returns the server's time in milliseconds; nil, or who is awaited while holders are still
+-- being put back after a loss of data; and a text for each lock that was reached. A text's
 -- first line is "<the key's PTTL> <tickets in all> <foreign id or -> <more|end>", and
 -- each further one "<id> <record>".
 
 local tickets_left = 200
 
--- Only an acquire or a renewal would open a roll call, and the next may be far off.
--- Asked to answer one that doesn't exist, any listening process opens it.
+-- If Redis has forgotten and no roll call has begun, this announces one with the id 0. Each
+-- subscriber then sends a heartbeat, and the first of those begins the real one.
 local function is_recovering()
   if load_epoch() then
     return roll_call ~= nil
   end
   epoch = nil
-  return count_listeners('all') > 0
-    and type(redis.pcall('PUBLISH', CHANNELS .. 'all', call_text(0))) == 'number'
+  return count_subscribers('all') > 0
+    and type(redis.pcall('PUBLISH', CHANNELS .. 'all', announcement(0))) == 'number'
 end
 
 local function first_unseen(lock)
@@ -41,7 +41,7 @@ local function describe(lock)
 end
 
 work_even_if_memory_is_full()
-local result = {now, is_recovering() and 1 or 0}
+local result = {now, is_recovering() and awaited()}
 for i = 2, #KEYS do
   result[#result + 1] = describe(open_any_key(KEYS[i]))
   if tickets_left == 0 then

@@ -1,12 +1,15 @@
 -- Bring a batch of tickets up to date: renew holders and waiters, put back those that
--- Redis has forgotten, and let those rest that ask to. With none, it only checks the epoch.
+-- Redis has forgotten, and let those rest that ask to.
 --   KEYS[2..]  each ticket's lock key
 --   ARGV[3]    "<seen fence> <answer>": see enter_epoch, and 1 to answer the roll call
---   ARGV[4..]  the tickets (see parse_intent). A holder in the state 'checking' is only looked for.
+--   ARGV[4..]  the tickets (see parse_intent)
 -- Returns the news of another epoch (see enter_epoch), or a character for each ticket:
 --   '1' it stands as its process believes    '0' it doesn't
 --   'r' it was revoked                       'f' it has gone of its own accord
 --   'a' more ended tickets must be removed first, so it must be sent again
+--
+-- Without lock keys it is a heartbeat. ARGV[4..] are then ids of tickets that the caller holds,
+-- and it returns those that don't hold here, as after a failover that a proxy has hidden.
 
 -- The usual case is one exclusive holder, as after an offer or before a commit. As in
 -- acquire.lua, it comes first.
@@ -100,6 +103,17 @@ local function renew_holder(lock, intent, ticket)
   return true
 end
 
+local function missing_holders()
+  local missing = {}
+  for i = 4, #ARGV do
+    local text = read('ticket ' .. ARGV[i])
+    if not text or text:find('^waiting') then
+      missing[#missing + 1] = ARGV[i]
+    end
+  end
+  return table.concat(missing, ' ')
+end
+
 local seen_fence, answer = string.match(ARGV[3], '^(%S+) (%S+)')
 local intents, fields = {}, {unpack(EPOCH_FIELDS)}
 for i = 2, #KEYS do
@@ -114,16 +128,13 @@ if news then
   return news
 end
 
-local stands = {}
+local stands, restoring = {}, false
 for i = 2, #KEYS do
   local lock, intent = lock_at(KEYS[i]), intents[i]
   local ticket = own_ticket(lock, intent.id)
-  if intent.state == 'checking' then
-    stands[i] = ticket and ticket.state ~= 'waiting'
-      and tonumber(ticket.fence) <= tonumber(intent.fence)
-    intent.state = ticket and ticket.state  -- it may have begun to rest meanwhile
-  elseif intent.state ~= 'waiting' then
+  if intent.state ~= 'waiting' then
     stands[i] = renew_holder(lock, intent, ticket)
+    restoring = restoring or intent.restore and stands[i]
   elseif ticket and ticket.state == 'waiting' then
     keep_waiting(lock, ticket, intent.sequence)
     stands[i] = true
@@ -131,6 +142,9 @@ for i = 2, #KEYS do
 end
 for _, lock in ipairs(locks) do
   admit_waiters(lock)
+end
+if restoring and roll_call then
+  prolong_roll_call()
 end
 if answer == '1' then
   answer_roll_call()
@@ -149,4 +163,4 @@ if left_to_expire > 0 then
 end
 changed.touched = string.format('%d', now)  -- always a write, for replicas to acknowledge
 commit()
-return with_expiries(table.concat(verdicts))
+return with_expiries(#KEYS == 1 and missing_holders() or table.concat(verdicts))

@@ -269,7 +269,7 @@ class Locks(RuleBasedStateMachine):
         texts = [caller.text("holding", restore=True) for caller in holders]
         for caller in self.living("waiting"):
             reply = both.run(scripts.ACQUIRE, [caller.name], "queue", caller.text("waiting"))
-            assert reply == b"recovering"
+            assert reply == b"recovering "
         assert both.run(scripts.RENEW, [c.name for c in holders], "0 0", *texts) == b"1" * len(
             texts
         )

@@ -168,5 +168,5 @@ def test_a_release_through_a_closed_backend_waits_for_no_subscription(server, mo
     lease = distributed_lock("a").acquire()
     [listener] = get_backend()._listeners.values()
     get_backend().close()
-    monkeypatch.setattr(listener._settled, "wait", lambda seconds: pytest.fail("it waited"))
+    monkeypatch.setattr(listener.link, "is_counted", lambda: pytest.fail("it would wait"))
     lease.release()

@@ -6,13 +6,15 @@ import time
 
 import pytest
 
-from django_redislock import distributed_lock
+from django_redislock import distributed_lock, force_release, get_lock
+from django_redislock.backends.redis.history import HISTORY_NAMES
 
 from ..support.children import OtherRelease
 from ..support.contention import Contention, assert_one_at_a_time
-from ..support.jobs import hold, list_when_told, listing, start_holder, start_newcomer
+from ..support.jobs import GO_ON, STALL, hold, list_when_told, listing, start_holder, start_newcomer
 from ..support.locks import is_free, is_granting, leftovers, waiters
 from ..support.releases import release
+from ..support.scripts import counted_processes
 from ..support.waiting import wait_until
 
 FLUSHES = 30
@@ -28,6 +30,7 @@ def spawn_old(cleanup):
     return spawn_old
 
 
+@pytest.mark.slow
 def test_both_contend_in_every_mode_through_flushes(server, spawn, spawn_old):
     modes = [
         {"key": "a"},
@@ -64,6 +67,46 @@ def test_idle_holders_of_both_outlive_a_flush_whoever_finds_it(server, spawn, sp
     assert leftovers(server.client) == []
 
 
+@pytest.mark.parametrize("stalled", ["old", "new"])
+def test_each_waits_for_a_stalled_holder_of_the_other(server, spawn, spawn_old, stalled):
+    """Beside a process that answers the roll call and then goes idle, which changes the count."""
+    holder = start_holder(spawn_old if stalled == "old" else spawn)
+    newcomer = start_newcomer(spawn if stalled == "old" else spawn_old)
+    with distributed_lock("ours"):
+        holder.ask(STALL)
+        server.client.flushall()
+        newcomer.send("a")
+        wait_until(lambda: server.client.hexists("lock:", "lock lock:ours"))
+        wait_until(lambda: server.client.hget("lock:", "roll").count(b",") == 3)
+    wait_until(lambda: counted_processes(server.client) == 2)
+    called_at = server.client.hget("lock:", "called_at")
+    wait_until(lambda: server.client.hget("lock:", "called_at") != called_at)
+    holder.send(GO_ON)
+    assert newcomer.recv() == "busy"
+    assert holder.ask() == "released"
+
+
+def test_what_the_first_release_stored_still_opens(server, cleanup):
+    """Its processes have gone: one died with its lock, and one left a `min_hold`."""
+    children = []
+
+    def spawn_first(function, *args):
+        children.append(OtherRelease(release("0.1"), function, *args))
+        cleanup.callback(children[-1].kill)
+        return children[-1]
+
+    dead = start_holder(spawn_first, "dead")
+    assert start_holder(spawn_first, "resting", {"min_hold": 60}).ask() == "released"
+    for child in children:
+        child.kill()
+    assert listing().keys() == {"dead", "resting"}
+    assert [is_free(name) for name in ("dead", "resting", "other")] == [False, False, True]
+    assert (get_lock("dead").holders[0].pid, get_lock("resting").resting) == (dead.pid, True)
+    assert force_release("dead", holder=dead.grant["id"])
+    with distributed_lock("dead", wait=0) as lease:
+        assert lease.fence > dead.grant["fence"]
+
+
 def test_each_lists_the_locks_of_the_other(server, spawn, spawn_old):
     assert is_free()
     lister = spawn_old(list_when_told)
@@ -82,7 +125,8 @@ def test_each_lists_the_locks_of_the_other(server, spawn, spawn_old):
         new_waiter = spawn(hold, "old", {"wait": 60})
         wait_until(lambda: waiters("new") and waiters("old"))
         ours, theirs = listing(), lister.ask("list")
-    assert ours == theirs
+    # The previous release takes the history's keys for another program's.
+    assert ours == {name: one for name, one in theirs.items() if not name.startswith(HISTORY_NAMES)}
     assert ours.keys() == {"old", "new", "read", "pool", "old resting", "new resting"}
     assert (ours["old"][3][0][0], ours["old"][4]) == (old.grant["id"], [new_waiter.pid])
     assert (ours["new"][3][0][0], ours["new"][4]) == (new.id, [old_waiter.pid])

@@ -152,23 +152,23 @@ def test_a_log_handler_that_waits_does_not_stop_renewals(proxy, cleanup):
             may_return.set()
 
 
-def test_a_request_that_is_being_built_does_not_undo_wariness(server, monkeypatch):
+def test_a_request_that_is_being_built_keeps_a_later_pause(server, monkeypatch):
     assert is_free()
     [ours] = [listener.link for listener in get_backend()._listeners.values()]
-    context, wary = link.protocol.context, []
+    context, pauses = link.protocol.context, []
 
     def resubscribe_meanwhile(seconds, *rest):
-        if not wary:
+        if not pauses:
             ours._was_cut_off = True
             ours.subscribed(ours.identity)
-        wary.append(seconds > 0)
+        pauses.append(seconds > 0)
         return context(seconds, *rest)
 
     monkeypatch.setattr(link.protocol, "context", resubscribe_meanwhile)
-    ours._wary_until = 0  # so that the next request builds its context anew
+    ours._undercount_until = 0  # so that the next request builds its context anew
     for _ in range(2):
         ours.commands([], ours.identity)
-    assert wary[:2] == [False, True]
+    assert pauses[:2] == [False, True]
 
 
 def test_a_subscription_that_always_breaks_at_once_is_retried_with_pauses(server, monkeypatch):

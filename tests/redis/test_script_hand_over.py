@@ -85,7 +85,7 @@ def test_the_token_works_once_if_the_registry_has_gone_and_the_key_has_not(serve
     lua = HandOver(server.client, "exclusive")
     server.client.delete("lock:")
     lua.begin_epoch()
-    assert lua.adopt("p-1") == b"recovering"
+    assert lua.adopt("p-1") == b"recovering "
     lua.seconds += 3
     assert lua.begin_work("p-1", lua.adopt("p-1")) == b"1"
     assert lua.adopt("q-1") == b"gone"

@@ -38,15 +38,14 @@ def test_a_caller_with_another_limit_queues_until_the_holders_have_left(server, 
     assert sorted(holders) == ["q-1", "q-2", "q-3"][: int(wanted)]
 
 
-def test_a_check_finds_whether_a_holder_is_there_and_extends_nothing(server):
+def test_a_heartbeat_names_the_tickets_that_do_not_hold_and_extends_nothing(server):
     lua = Scripts(server.client)
-    fence = lua.run(scripts.ACQUIRE, "a", "try", claim("p-1"))
+    lua.run(scripts.ACQUIRE, "a", "try", claim("p-1"))
     lua.run(scripts.ACQUIRE, "a", "queue", claim("p-2"))
     lua.rest("b", "p-3", 60)
     before = lua.fields("ticket")
     lua.seconds += 1
-    checks = [claim(f"p-{n}", "checking", fence=fence + 1) for n in range(1, 5)]
-    assert lua.run(scripts.RENEW, "aabc", "0 0", *checks) == b"1010"
+    assert lua.run(scripts.RENEW, [], "0 0", "p-1", "p-2", "p-3", "p-4") == b"p-2 p-4"
     assert lua.fields("ticket") == before
 
 

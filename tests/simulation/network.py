@@ -5,7 +5,7 @@ import collections
 from django_redislock.backends.base import BaseBackend
 from django_redislock.backends.messages import TIMEOUT, Down, NoReply, Shard, Unreachable
 from django_redislock.backends.redis.link import Link
-from django_redislock.backends.redis.listener import LONGEST_PAUSE
+from django_redislock.backends.redis.listener import LONGEST_PAUSE, LOOK_EVERY
 from django_redislock.backends.redis.servers.errors import Demoted
 from django_redislock.backends.redis.servers.subscriber import PING_AFTER
 from django_redislock.exceptions import LockUnavailable
@@ -16,6 +16,7 @@ from .servers import REGISTRY, ReadOnly
 
 ADDRESS = "redis"
 SHARD = Shard(REGISTRY)
+CONFIRMED, PONG = object(), object()  # replies that come among a subscription's messages
 
 
 class Connection:
@@ -47,8 +48,10 @@ class Connection:
         else:
             function(*args)
 
-    def post(self, commands, promise=None):
+    def post(self, commands, promise=None, answer=None):
         self._carry(False, self._serve, list(commands), [], promise)
+        if answer:
+            self._carry(False, lambda: self.open_there and self.push(answer))
 
     async def call(self, commands, timeout):
         if self.open_here:
@@ -78,9 +81,10 @@ class Connection:
                 if not results[-1]:
                     pause = int(command[2]) / 1e3
                     return self.clockwork.later(pause, self._serve, commands, results, promise)
-            elif command[0] == b"SUBSCRIBE":
-                self.channels = command[1:]
+            elif command[0] == b"SUBSCRIBE":  # it leaves all other channels, as `change_to` does
+                left, self.channels = set(self.channels) - set(command[1:]), command[1:]
                 node.subscribe(self, self.channels, True)
+                node.subscribe(self, left, False)
             elif command[0] != b"PING":
                 if node.superseded and command[0] == b"EVALSHA" and not node.state[b"replica"]:
                     host.world.safety.saw_second_primary(node, host)
@@ -148,7 +152,7 @@ class Host(BaseBackend):
         self.just_sent = {}  # the connection of the last request of each kind
         self.told_of_an_epoch = False
         self._idle = []
-        self._attempt = Promise()  # at subscribing
+        self._callers = []  # who wait for the subscription
         self._hurry = process.alarm()
 
     def start(self):
@@ -199,8 +203,11 @@ class Host(BaseBackend):
         return connection
 
     async def exchange(self, requests, timeout=TIMEOUT):
-        connection = self._idle.pop() if self._idle else None
+        connection = None
         try:
+            if self.process.clock() >= self.link.presence.good_until:
+                await self._catch_up()
+            connection = self._idle.pop() if self._idle else None
             if not connection:
                 connection = await self._connect(timeout)
                 await self._catch_up()
@@ -239,50 +246,75 @@ class Host(BaseBackend):
         if not self._listening:
             self._listening = True
             self.process.start(self._keep_listening())
+        link = self.link
+        if link.refused:
+            return
+        link.presence.used_at = self.process.clock()
+        self._callers.append(caller := self.process.alarm())
         self._hurry.ring()
-        attempt, give_up_at = self._attempt, self.process.clock() + TIMEOUT
-        while not (self.link.subscription or self.link.refused or attempt.settled):
-            if self.process.clock() > give_up_at:
-                return
-            await self.process.sleep(0.001 + (TIMEOUT - give_up_at + self.process.clock()) / 2)
+        if not link.is_counted():
+            await caller.wait(TIMEOUT)
+        link.require_presence()
+
+    def _wake_callers(self):
+        while self._callers:
+            self._callers.pop(0).ring()
 
     async def _keep_listening(self):
         failures, link = 0, self.link
-        link.refused = b"SUBSCRIBE" in self.world.refused
-        while not link.refused:
+        while b"SUBSCRIBE" not in self.world.refused:
             connection, failures = None, failures + 1
             try:
                 connection = await self._connect(TIMEOUT)
-                await connection.call([(b"SUBSCRIBE", *link.channel_names)], TIMEOUT)
+                channels = await link.first_channels(connection)
+                await connection.call([(b"SUBSCRIBE", *channels)], TIMEOUT)
                 failures = 0
-                await self._listen(connection, link.subscribed(connection.identity))
+                link.subscribed(connection.identity)
+                await self._listen(connection)
             except LockUnavailable:
                 pass
             link.unsubscribed()
             if connection:
                 connection.close()
             if failures:
-                self._attempt.settle()
-                self._attempt = Promise()
+                self._wake_callers()
                 await self._hurry.wait(backoff(failures, LONGEST_PAUSE, self.chance))
+        while True:  # as after each new connection's attempt
+            link.refused = True
+            self._wake_callers()
+            await self._hurry.wait(3600)
 
-    async def _listen(self, connection, subscription):
-        clock, ping_at, pong = self.process.clock, self.process.clock() + PING_AFTER, None
-        while subscription.open and (connection.open_here or connection.inbox):
+    async def _listen(self, connection):
+        """As `Listener._listen` and its `Subscriber` do."""
+        link, clock = self.link, self.process.clock
+        heard_at, pinged_at, changing = clock(), None, False
+        while link.listening and (connection.open_here or connection.inbox):
+            if not changing:
+                link.channels_confirmed()
+                if wanted := link.next_channels():
+                    connection.post([(b"SUBSCRIBE", *wanted)], answer=CONFIRMED)
+                    changing = True
+            if self._callers and link.is_counted():
+                self._wake_callers()
+            began = clock()
+            if link.presence.idle and not changing:
+                if await self._hurry.wait(LOOK_EVERY):
+                    continue
+            elif not connection.inbox:
+                connection.waiting = Promise()
+                await connection.waiting.wait(self.process.deadline(LOOK_EVERY))
             if connection.inbox:
-                self.link.hear(subscription, text := connection.inbox.popleft())
-                self.world.safety.saw_delivery(text)
-                ping_at, pong = clock() + PING_AFTER, None
-                continue
-            if pong and pong.settled:
-                ping_at, pong = clock() + PING_AFTER, None
-            elif pong and clock() > ping_at + TIMEOUT:
+                text, heard_at, pinged_at = connection.inbox.popleft(), clock(), None
+                if text is CONFIRMED:
+                    changing = False
+                elif text is not PONG:
+                    link.hear(text)
+                    self.world.safety.saw_delivery(text)
+            elif pinged_at is None and clock() > heard_at + PING_AFTER:
+                connection.post([(b"PING",)], answer=PONG)
+                pinged_at = clock()
+            elif pinged_at is not None and began > pinged_at + TIMEOUT:
                 return
-            elif not pong and clock() > ping_at:
-                connection.post([(b"PING",)], pong := Promise())
-                ping_at = clock()
-            connection.waiting = Promise()
-            await connection.waiting.wait(self.process.deadline(0.25))
 
     def close(self):
         for connection in list(self.connections):

@@ -143,6 +143,8 @@ class Node:
             return self._evaluate(command)
         if name in self.world.refused:
             return Refused(f"NOPERM {name.decode()}")
+        if name == b"TIME":
+            return list(divmod(self.time_us(), 10**6))
         if name == b"PUBSUB":
             return [command[2], len(self.subscribers.get(command[2], ()))]
         assert name == b"INFO", command
@@ -208,7 +210,7 @@ class Node:
                 subscribers[connection] = None
             else:
                 subscribers.pop(connection, None)
-            self.state[b"listeners"][channel] = len(subscribers)
+            self.state[b"listeners"][channel] = len(subscribers) or None
         if not on and EVERYONE in channels:
             self.world.safety.saw_unsubscription(self, connection.host)
 

@@ -143,8 +143,16 @@ function commands.PUBLISH(channel, message)
   return node.listeners[channel] or 0
 end
 
-function commands.PUBSUB(_, channel)
-  return {channel, node.listeners[channel] or 0}
+-- CHANNELS takes every pattern for '*'.
+function commands.PUBSUB(what, channel)
+  if what == 'NUMSUB' then
+    return {channel, node.listeners[channel] or 0}
+  end
+  local channels = {}
+  for name in pairs(node.listeners) do
+    channels[#channels + 1] = name
+  end
+  return channels
 end
 
 function commands.INFO(section)

@@ -16,6 +16,11 @@ def claim(
     return f"{id_} {state} {mode} {lease} 1 {fence} 0 {restore:d} {about}"
 
 
+def counted_processes(client):
+    """How many processes a roll call would begin by waiting for."""
+    return client.pubsub_numsub("lock:0:all")[0][1]
+
+
 class Scripts:
     def __init__(self, client, edits=()):
         """It flushes the server. `edits` are pairs of a text in the scripts and its substitute."""

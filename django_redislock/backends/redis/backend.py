@@ -70,6 +70,8 @@ class RedisBackend(BaseBackend):
             server = importer or topology.servers.get(shard) or topology.server_for(shard)
             listener = self._listeners.get(server) or self._new_listener(server)
             link = listener.link
+            if monotonic() >= link.presence.good_until:
+                listener.catch_up()
             with server.borrow(timeout, requests[0].by_keeper) as connection:
                 if connection.identity is None:
                     run_blocking(link.greet(connection))
@@ -139,10 +141,13 @@ class RedisBackend(BaseBackend):
 
     def _ready_connection(self, shard: Shard) -> tuple[Link, ServerConnection] | None:
         """Borrow one that is open and greeted, if that takes no waiting."""
-        server = self.topology.servers.get(shard)
-        if not server or monotonic() < self._off_loop_until:
+        server, now = self.topology.servers.get(shard), monotonic()
+        if not server or now < self._off_loop_until:
             return None
-        if (listener := self._listeners.get(server)) and (connection := server.borrow_idle()):
+        listener = self._listeners.get(server)
+        if not listener or now >= listener.link.presence.good_until:
+            return None
+        if connection := server.borrow_idle():
             if connection.identity:
                 return listener.link, connection
             connection.give_back()

@@ -1,4 +1,4 @@
-"""One process's standing with one server: who that is, and whether we hear from it.
+"""What one process knows of one server: which it is, and whether we are subscribed there.
 
 It has no sockets and no threads. Whoever drives it brings the connections.
 """
@@ -20,14 +20,18 @@ from ..messages import (
     Reply,
     Request,
     Shard,
+    Slow,
     Subscription,
     Unreachable,
 )
 from . import protocol
+from .presence import Channels, Presence
 from .servers.errors import Demoted, unless_refused
 from .servers.replicas import Replicas
 from .servers.script import Command
 from .servers.wire import Identity, Wire, identify
+
+_TIME = (b"TIME",)
 
 
 class Link:
@@ -42,24 +46,26 @@ class Link:
         grace: float = GRACE,
         on_expiry: protocol.OnExpiry = lambda name, holder: None,
     ) -> None:
-        self.channel_names = (channels + b"all", channels + observer.process.encode())
-        self.subscription: Subscription | None = None
+        self.channels = channels  # what their names start with
+        self.observer = observer
+        self.presence = Presence(channels, observer, config.ttl)
+        self.listening = False  # the listener has a connection to this server
+        self.subscription: Subscription | None = None  # while it listens, unless it is idle
         self.refused = False  # the server allows us no subscription
         self.identity: Identity | None = None
         self.handed_over = False  # the last exchange woke a waiter
         self._config = config
         self._address = address
-        self._channels = channels
-        self._observer = observer
         self._shard_of = shard_of
         self._clock = clock
         self._grace = grace
         self._on_expiry = on_expiry
         self._replicas = Replicas(config.replicas, clock)
-        # Until then, the server's count of listeners may be missing some that are still sure.
-        self._wary_until = -math.inf
+        self._latest = Subscription()  # that was asked for. Messages belong to it.
+        # Until then, holders that are still sure may not have subscribed again.
+        self._undercount_until = -math.inf
         self._was_cut_off = False
-        # Kept with what it was made from, since another thread can change that meanwhile.
+        # A cache of `protocol.context`, with the values that it was built from.
         self._context: tuple[Identity | None, float, bytes] = (None, 0, b"")
 
     # Connections.
@@ -69,7 +75,7 @@ class Link:
         identity, known = await identify(wire, self._clock), self.identity
         if known and not identity.run_id and self.subscription:
             # A server that won't say who it is can still show that it has our subscription.
-            [counts] = await wire.call([(b"PUBSUB", b"NUMSUB", self.channel_names[1])], TIMEOUT)
+            [counts] = await wire.call([(b"PUBSUB", b"NUMSUB", self.presence.own_channel)], TIMEOUT)
             if (counts := unless_refused(counts)) and counts[1]:
                 identity = known
             elif counts:
@@ -77,15 +83,18 @@ class Link:
         if self.identity and self.identity.run_id != identity.run_id:
             self.forget()
         if not (self.identity and identity.run_id):
-            self._wary_until = max(self._wary_until, identity.primary_since + self._grace)
+            self._expect_undercount(identity.primary_since)
             self._replicas = Replicas(self._config.replicas, self._clock)
             self.identity = identity
         wire.identity = identity
 
     def forget(self) -> None:
         """Nothing that is known of a server outlives a change of server."""
-        self.identity = None
+        self.identity, self.refused = None, False
         self.unsubscribed()
+
+    def _expect_undercount(self, since: float) -> None:
+        self._undercount_until = max(self._undercount_until, since + self._grace)
 
     def _is_current(self, identity: Identity | None) -> bool:
         return bool(identity and self.identity and identity.run_id == self.identity.run_id)
@@ -98,40 +107,79 @@ class Link:
 
     # The subscription.
 
-    def subscribed(self, identity: Identity | None) -> Subscription:
-        """The subscription is closed already if the server has changed meanwhile."""
-        subscription, self.refused = Subscription(), False
-        subscription.open = self._is_current(identity)
-        if subscription.open:
+    async def first_channels(self, wire: Wire) -> Channels:
+        """What a new listener on this wire subscribes to, before it calls `subscribed`."""
+        self.presence.used_at = now = self._clock()
+        [time] = await wire.call([_TIME], TIMEOUT)
+        self.presence.read_clock(unless_refused(time), now)
+        return self.presence.join(self._clock())
+
+    def subscribed(self, identity: Identity | None) -> None:
+        """If the server has changed meanwhile, `listening` stays false."""
+        self._latest, self.refused = Subscription(), False
+        self.listening = self._latest.open = self._is_current(identity)
+        if self.listening:
             if self._was_cut_off:  # so may others have been, who are not back yet
-                self._wary_until = max(self._wary_until, self._clock() + self._grace)
-            self.subscription = subscription
-            self._observer.hear(Message("gap", subscription))
-        return subscription
+                self._expect_undercount(self._clock())
+            self.channels_confirmed()
+            self.observer.hear(Message("gap", self._latest))
+
+    def next_channels(self) -> Channels | None:
+        """What the listener should change to, if anything, before `channels_confirmed`.
+
+        The observer isn't told of the gap while the process is idle, as it has no tickets then.
+        """
+        was_idle = self.presence.idle
+        channels = self.presence.next_channels(self._clock())
+        if self.presence.idle:
+            self._latest.open, self.subscription = False, None
+        elif was_idle:
+            self._latest = Subscription()
+        return channels
+
+    def channels_confirmed(self) -> None:
+        if self._latest.open:
+            self.subscription = self._latest
+        self.presence.confirmed()
 
     def unsubscribed(self) -> None:
-        if subscription := self.subscription:
-            subscription.open, self.subscription, self._was_cut_off = False, None, True
-            self._observer.hear(Message("gap", subscription))
+        subscription, was_listening = self.subscription, self.listening
+        self.listening = self._latest.open = False
+        self.subscription = None
+        self.presence.disconnected()
+        self._was_cut_off |= was_listening
+        if subscription:
+            self.observer.hear(Message("gap", subscription))
 
-    def hear(self, subscription: Subscription, text: bytes) -> None:
-        if message := protocol.message(text, subscription, self._shard_of):
+    def is_counted(self) -> bool:
+        """Whether a roll call would wait for this process."""
+        return self.subscription is not None and self._clock() < self.presence.good_until
+
+    def require_presence(self) -> None:
+        """The listener has had its time to join or renew. If it hasn't, its connection hangs."""
+        if self._clock() >= self.presence.good_until:
+            self.unsubscribed()
+            raise Slow(f"Redis at {self._address} is not answering: no reply to SUBSCRIBE.")
+
+    def hear(self, text: bytes) -> None:
+        if message := protocol.message(text, self._latest, self._shard_of):
             if message.kind == "offer" and (
                 self._replicas.needed or self._is_paused(self.identity)
             ):
-                message = message._replace(kind="ask")  # such as that no replica has it yet
-            self._observer.hear(message)
+                # This grant doesn't count yet. Asking for it waits for the replicas, or the pause.
+                message = message._replace(kind="ask")
+            self.observer.hear(message)
 
     # Requests.
 
     def commands(self, requests: Sequence[Request], identity: Identity) -> list[Command]:
         met, until, context = self._context
-        if met is not identity or until != self._wary_until:
-            until = self._wary_until
-            wary = max(until - self._clock(), 0)
-            process, ttl = self._observer.process, self._config.ttl
-            context = protocol.context(wary, identity, ttl, process, self._channels)
-            self._context = None if wary else identity, until, context
+        if met is not identity or until != self._undercount_until:
+            until = self._undercount_until
+            min_pause = max(until - self._clock(), 0)
+            process, ttl = self.observer.process, self._config.ttl
+            context = protocol.context(min_pause, identity, ttl, process, self.channels)
+            self._context = None if min_pause else identity, until, context
         listening = self.subscription is not None
         return [protocol.command(one, identity.name, context, listening) for one in requests]
 
@@ -151,7 +199,10 @@ class Link:
                     for r in requests
                 ]
         commands = self.commands(requests, identity)
-        replicas, unacknowledged = self._replicas, None
+        replicas, unacknowledged, presence = self._replicas, None, self.presence
+        presence.used_at = now = self._clock()
+        if reads_clock := now >= presence.read_clock_at:
+            commands.append(_TIME)
         try:
             if replicas.matter() and any(one.kind != "unlock" or one.proves for one in requests):
                 results, unacknowledged = await replicas.call(wire, commands, timeout)
@@ -160,6 +211,8 @@ class Link:
         except Demoted:
             self.forget()
             raise
+        if reads_clock:
+            presence.read_clock(results[-1], now)
         outcomes: list[Outcome] = []
         for request in requests:
             result = results[len(outcomes)]
@@ -200,7 +253,7 @@ def _may_be_granted(request: Request) -> bool:
 
 
 def _makes_sure(request: Request, result: int | bytes) -> bool:
-    """Whether a holder would rely on it. Waiters keep their shards while replicas are away."""
+    """Whether a holder would rely on it. Waiters keep their places while replicas are away."""
     return (
         isinstance(result, int)
         if request.kind == "ask"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import logging
 import random
-import threading
 from collections.abc import Callable
 
 from ...exceptions import LockUnavailable
@@ -17,37 +17,46 @@ from .link import Link
 from .servers.errors import Refused
 from .servers.server import Server
 from .servers.subscriber import Subscriber
+from .stacks import STACK_REQUEST, answer_stack_request
 
 logger = logging.getLogger("django_redislock")
 
 LONGEST_PAUSE = 1.0  # with a connection's set-up, well within a new server's grace
+LOOK_EVERY = 0.25
 _PAUSE_WHEN_REFUSED = 30.0
-_LOOK_EVERY = 0.25
 
 
 class Listener:
     def __init__(self, server: Server, link: Link, on_failure: Callable[[], None]) -> None:
-        self._server = server
         self.link = link
+        self._server = server
         self._on_failure = on_failure
         self._subscriber: Subscriber | None = None
         self._alarm = ThreadAlarm()
-        self._settled = threading.Event()  # no attempt is under way
+        self._callers: collections.deque[ThreadAlarm] = collections.deque()  # in `catch_up`
         self.thread = Daemon("listener", self._run)
 
     def catch_up(self) -> None:
-        """The server answers, and a holder that doesn't listen would miss a roll call."""
+        """Wait for the subscription, or for an attempt to fail. A roll call must count a holder."""
+        link = self.link
         self.thread.start()
-        if not (self.link.refused or self._server.closed):
-            self._settled.clear()
-            self._alarm.ring()
-            if not self.link.subscription:
-                self._settled.wait(TIMEOUT)
+        if link.refused or self._server.closed:
+            return
+        link.presence.used_at = monotonic()
+        self._callers.append(caller := ThreadAlarm())
+        self._alarm.ring()
+        if not link.is_counted():
+            caller.wait(TIMEOUT)
+        link.require_presence()
 
     def hang_up(self) -> None:
         self.link.unsubscribed()
         if subscriber := self._subscriber:
             subscriber.close()
+
+    def _wake_callers(self) -> None:
+        while self._callers:
+            self._callers.popleft().ring()
 
     def _run(self) -> None:
         failures, chance = 0, random.Random()
@@ -64,27 +73,44 @@ class Listener:
                 if not self._server.closed:
                     logger.exception("The subscription failed.")
             # One that breaks as soon as it is made must not be made again in a busy loop.
-            lasted = self._subscriber and monotonic() > began + _LOOK_EVERY
+            lasted = self._subscriber and monotonic() > began + LOOK_EVERY
             failures = 0 if lasted else failures + 1
             self.hang_up()
             self._subscriber = None
             if failures:
-                self._settled.set()
+                self._wake_callers()
                 self._on_failure()
                 pause = backoff(failures, LONGEST_PAUSE, chance)
                 self._alarm.wait(_PAUSE_WHEN_REFUSED if self.link.refused else pause)
-        self._settled.set()
+        self._wake_callers()
 
     def _listen(self) -> None:
         link, connection = self.link, self._server.connect()
         try:
             run_blocking(link.greet(connection))
-            self._subscriber = subscriber = Subscriber(connection, *link.channel_names)
+            channels = run_blocking(link.first_channels(connection))
+            self._subscriber = subscriber = Subscriber(connection, *channels)
         except BaseException:
             connection.close()
             raise
-        subscription = link.subscribed(connection.identity)
-        self._settled.set()
-        while subscription.open and not self._server.closed:
-            if (text := subscriber.read(_LOOK_EVERY)) is not None:
-                link.hear(subscription, text)
+        link.subscribed(connection.identity)
+        while link.listening and not self._server.closed:
+            if not subscriber.changing:
+                link.channels_confirmed()
+                if wanted := link.next_channels():
+                    subscriber.change_to(wanted)
+            if self._callers and link.is_counted():
+                self._wake_callers()
+            if link.presence.idle and not subscriber.changing:
+                # No message comes now, and unlike a read, this sleep can be cut short.
+                if not self._alarm.wait(LOOK_EVERY):
+                    subscriber.read(0)
+            elif (text := subscriber.read(LOOK_EVERY)) is not None:
+                self._hear(text)
+
+    def _hear(self, text: bytes) -> None:
+        link = self.link
+        if text.startswith(STACK_REQUEST):
+            answer_stack_request(self._server, link.channels, link.observer.runner_of, text)
+        else:
+            link.hear(text)

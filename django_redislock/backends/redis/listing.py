@@ -81,10 +81,15 @@ class Listing:
             # If only the reply was lost, the second try finds the work done.
             return bool(self._run(*request)) or isinstance(error, NoReply)
 
+    def awaited(self, shards: Iterable[Shard]) -> str:
+        """Who a roll call in one of these shards waits for. Empty if nobody, or if unknown."""
+        texts = (self._look(shard, [])[1] for shard in shards)
+        return protocol.awaited(next(filter(None, texts), b""))
+
     def _await_recovery(self, shards: Iterable[Shard]) -> None:
         """After a flush, a held lock looks free until its holder has put it back."""
         give_up_at = monotonic() + TIMEOUT
-        while shards := [shard for shard in shards if self._look(shard, [])[1]]:
+        while shards := [shard for shard in shards if self._look(shard, [])[1] is not None]:
             if monotonic() > give_up_at:
                 return
             time.sleep(0.02)
@@ -123,8 +128,8 @@ class Listing:
             done = 0
             while done < len(some):
                 batch = some[done : done + _BATCH]
-                now, recovering, *texts = self._look(shard, batch)
-                if recovering and may_wait:
+                now, awaited, *texts = self._look(shard, batch)
+                if awaited is not None and may_wait:
                     self._await_recovery(by_shard)
                     may_wait = False
                     continue

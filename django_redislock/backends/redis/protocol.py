@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 from typing import Any, cast
 
-from ...utils.text import from_bytes, to_bytes
+from ...utils.text import from_bytes, printable, to_bytes
 from ..info import HolderInfo
 from ..messages import Epoch, Message, Reply, Request, Shard, Subscription, Terms, Verdict
 from . import scripts
@@ -50,6 +50,7 @@ def command(request: Request, server: bytes, context: bytes, listening: bool) ->
     elif request.kind == "renew":
         script = scripts.RENEW
         args.append(b"%d %d" % (request.seen_fence, request.answers))
+        args += map(str.encode, request.witnesses)
     elif request.adopts:
         script = scripts.ACQUIRE
         args.append(" ".join(request.adopts).encode())
@@ -86,8 +87,8 @@ def _intent_layout(
 ) -> bytes:
     """As `parse_intent` in records.lua reads it."""
     about = [socket.gethostname(), pid, terms.label, terms.max_hold, listening]
-    if proof:  # hand_over.lua looks for it at the end
-        about += [terms.stuck_after, proof]
+    if proof:  # records.py reads it as the seventh item, and the scripts as the last
+        about += [terms.stuck_after, proof, False, terms.worked_for, proof]
     elif terms.finishing or adopts:  # hand_over.lua adds an adopter's ninth item
         about += [terms.stuck_after, None, terms.finishing]
     elif terms.stuck_after is not None:
@@ -112,13 +113,20 @@ def success(request: Request, result: int, subscription: Subscription | None) ->
 
 
 def reply(request: Request, result: bytes, subscription: Subscription | None) -> Reply:
+    if not request.intents:
+        return Reply(subscription, missing=result.decode().split())
     if request.kind != "ask":
         return Reply(subscription, [_VERDICTS[letter] for letter in result])
     verdict, _, detail = result.partition(b" ")
     verdicts = (cast(Verdict, verdict.decode()),)
     if verdict == b"busy" and detail:
         return Reply(subscription, verdicts, holder=parse_holder(detail, request.epoch.id))
-    return Reply(subscription, verdicts)
+    return Reply(subscription, verdicts, awaited=awaited(detail))
+
+
+def awaited(text: bytes) -> str:
+    """From `awaited` in roll_call.lua."""
+    return printable(from_bytes(text))
 
 
 def epoch(result: bytes, now: float, identity: Identity, address: str) -> Epoch:

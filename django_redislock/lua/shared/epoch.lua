@@ -6,12 +6,21 @@
 
 local FORMAT = '1'
 local UNKNOWN = '?'
+local NEXT_BATCH_MS = 500
 local EPOCH_FIELDS = {'format', 'epoch', 'origin', 'roll', 'fence'}
 
 local server_changed = false  -- another server wrote the records, and no epoch has begun here yet
 
 local function last_fence()
   return tonumber(changed.fence or read('fence') or 0)
+end
+
+-- How the epoch began. Its roll call ends between `earliest_end` and `latest_end`, and was
+-- `announced` to so many `subscribers`. `started` is when the server did.
+local function save_origin()
+  changed.origin = string.format('%d %s %d %d %d %d %d %d', epoch.carried and 1 or 0,
+    epoch.previous, epoch.announced and 1 or 0, epoch.began, epoch.started, epoch.earliest_end,
+    epoch.latest_end, epoch.subscribers)
 end
 
 -- Returns whether the stored epoch goes on.
@@ -23,21 +32,21 @@ local function load_epoch()
     return false
   end
   local id, server = string.match(name, '^(%S+) (%S+)')
-  local carried, previous, announced, began, started, earliest_end, latest_end, listeners =
+  local carried, previous, announced, began, started, earliest_end, latest_end, subscribers =
     string.match(read('origin'), '^(%S+) (%S+) (%S+) (%S+) (%S+) (%S+) (%S+) (%S+)')
   epoch = {
-    id = id, server = server, began = tonumber(began), carried = carried == '1',
-    previous = previous, announced = announced, started = tonumber(started),
+    id = id, began = tonumber(began), carried = carried == '1',
+    previous = previous, announced = announced == '1', started = tonumber(started),
     earliest_end = tonumber(earliest_end), latest_end = tonumber(latest_end),
-    listeners = tonumber(listeners),
+    subscribers = tonumber(subscribers),
   }
   server_changed = server ~= SERVER and SERVER ~= UNKNOWN
   if server_changed then
     return false
   end
   if read('roll') then
-    local ends, answers = string.match(read('roll'), '^%S+ (%S+) %S+ (%S+)')
-    roll_call = {ends = tonumber(ends), answered = answers}
+    local grace_ends, answers = string.match(read('roll'), '^%S+ (%S+) %S+ (%S+)')
+    roll_call = {grace_ends = tonumber(grace_ends), answered = answers}
     end_roll_call_if_over()
   end
   return true
@@ -54,28 +63,41 @@ local function begin_epoch(previous)
     id, min_pause = string.format('%d', math.max(now_us, epoch.id + 1)), GRACE_MS
   end
   redis.call('HSET', REGISTRY, 'format', FORMAT)  -- so that a replica fails before it publishes
-  local announced = type(redis.pcall('PUBLISH', CHANNELS .. 'all', call_text(id))) == 'number'
-  local ends = now + GRACE_MS
-  local earliest_end, latest_end = now + min_pause, math.max(ends, now + MAX_PAUSE_MS)
+  local announced = type(redis.pcall('PUBLISH', CHANNELS .. 'all', announcement(id))) == 'number'
+  local grace_ends = now + GRACE_MS
+  local earliest_end, latest_end = now + min_pause, math.max(grace_ends, now + MAX_PAUSE_MS)
   if not announced then
-    earliest_end, latest_end = ends, ends
-  elseif count_listeners(PROCESS) == 0 then
-    earliest_end = ends  -- the count misses the caller, so it may miss others
+    earliest_end, latest_end = grace_ends, grace_ends
+  elseif count_subscribers(PROCESS) == 0 then
+    earliest_end = grace_ends  -- the count misses the caller, so it may miss others
   end
-  stored.epoch, stored.roll = id .. ' ' .. SERVER, false
-  stored.origin = string.format('%d %s %d %d %s %d %d %d', carried and 1 or 0, previous,
-    announced and 1 or 0, began, STARTED, earliest_end, latest_end, count_listeners('all'))
-  changed.epoch, changed.origin, changed.answered = stored.epoch, stored.origin, false
-  changed.called_at, outbox = string.format('%d', now), {}
-  load_epoch()
-  roll_call = {ends = ends, answered = ','}
+  epoch = {
+    id = id, began = began, carried = carried, previous = previous, announced = announced,
+    started = tonumber(STARTED), earliest_end = earliest_end, latest_end = latest_end,
+    subscribers = count_subscribers('all'),
+  }
+  roll_call, outbox = {grace_ends = grace_ends, answered = ','}, {}
+  changed.epoch, changed.called_at = id .. ' ' .. SERVER, string.format('%d', now)
+  changed.answered, changed.awaited = false, false
+  save_origin()
   save_roll_call()
+end
+
+-- The caller is putting tickets back, which for very many takes longer than a roll call lasts.
+local function prolong_roll_call()
+  if count_subscribers(PROCESS) > 0 then
+    epoch.latest_end = math.max(epoch.latest_end, now + math.max(GRACE_MS, tonumber(MAX_PAUSE_MS)))
+  else  -- nothing else shows that it is still at work
+    epoch.earliest_end = math.max(epoch.earliest_end, now + NEXT_BATCH_MS)
+    epoch.latest_end = math.max(epoch.latest_end, epoch.earliest_end)
+  end
+  save_origin()
 end
 
 -- A request takes effect only in the epoch that it names. If that is over, this returns what
 -- to reply: "epoch <id> <previous> <age in ms> <announced> <calling> <begun just now>".
--- `seen_fence` is the highest that the caller was given, which shows a step back in time
--- even where servers can't be told apart.
+-- `seen_fence` is the highest fence that the caller was given. If the registry's is lower, the
+-- server has gone back to older data, which shows even where servers can't be told apart.
 local function enter_epoch(seen_fence)
   if not load_epoch() then
     begin_epoch(epoch and epoch.id or NONE)
@@ -88,7 +110,8 @@ local function enter_epoch(seen_fence)
   end
   commit()
   return string.format('epoch %s %s %d %s %d %d', epoch.id, epoch.previous,
-    math.max(now - epoch.began, 0), epoch.announced, roll_call and 1 or 0, changed.epoch and 1 or 0)
+    math.max(now - epoch.began, 0), epoch.announced and 1 or 0, roll_call and 1 or 0,
+    changed.epoch and 1 or 0)
 end
 
 -- Whether a ticket was carried over, and its process has not renewed it in this epoch.

@@ -15,7 +15,7 @@ end
 -- One whose process listens starts work on the message alone.
 local function offer(lock, ticket)
   local process = process_of(ticket)
-  if count_listeners(process) > 0 then
+  if count_subscribers(process) > 0 then
     hold_until(lock, ticket, now + math.min(tonumber(ticket.ttl), OFFER_LEASE_MS))
     publish(process, 'offer ' .. ticket.id .. ' ' .. ticket.fence .. ' ' .. ticket.sequence)
     offers = offers + 1

@@ -47,7 +47,7 @@ local function publish(channel, message)
 end
 
 -- Unlike PUBLISH's own count, this leaves out tools that watch by pattern.
-local function count_listeners(channel)
+local function count_subscribers(channel)
   return redis.pcall('PUBSUB', 'NUMSUB', CHANNELS .. channel)[2] or 0
 end
 

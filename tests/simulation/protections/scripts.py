@@ -23,7 +23,12 @@ PROTECTIONS = {
         "lock.waiters > 0 and not roll_call do",
         "lock.waiters > 0 do",
     ),
-    "wait-for-the-silent": ("flush-in-a-stall", LUA, "math.max(ends, now + MAX_PAUSE_MS)", "ends"),
+    "wait-for-the-silent": (
+        "flush-in-a-stall",
+        LUA,
+        "math.max(grace_ends, now + MAX_PAUSE_MS)",
+        "grace_ends",
+    ),
     "drop-abandoned": (
         "snapshot-from-before-the-grant",
         LUA,

@@ -1,0 +1,87 @@
+"""Which channels a process subscribes to, so that a roll call waits for it only when it must.
+
+A flush removes every key, but no subscription. So subscriptions are how the server knows
+who may have held a lock, and two rules keep a frozen process from holding the others up:
+
+- A process without tickets leaves the channels that a roll call counts. It joins them again
+  before its next request.
+- A process with tickets also subscribes to a channel whose name has a deadline, and moves that
+  on each second. Once the deadline has passed, no roll call waits for the process.
+
+This is safe because a request is sent only until `good_until`, a grace before the deadline that
+the server has confirmed. Whatever that request makes sure is in doubt again by the deadline.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+
+from ...utils.text import to_bytes
+from ..messages import GRACE, Observer
+
+Channels = tuple[bytes, ...]
+
+IDLE_AFTER = 0.5  # without a request
+_RENEW_EVERY = 1.0
+_SHORTEST_LEASE = GRACE + 2 * _RENEW_EVERY
+_READ_CLOCK_EVERY = 60.0
+_FASTEST_CLOCK = 1.005  # the server's rate against ours, so that no deadline is too early
+
+
+class Presence:
+    """It has no clock and no I/O. Only the listener's thread changes its channels."""
+
+    def __init__(self, prefix: bytes, observer: Observer, ttl: float) -> None:
+        self.own_channel = prefix + observer.process.encode()
+        self.good_until = math.inf  # without a listener, there is nothing to wait for
+        self.used_at = -math.inf  # when a request was last sent or wanted
+        self.idle = False
+        self.read_clock_at = -math.inf
+        self._prefix = prefix
+        self._observer = observer
+        self._lease = max(ttl, _SHORTEST_LEASE)
+        self._renewed_at = -math.inf
+        self._server_clock: tuple[float, float] | None = None  # its time, and ours just before
+
+    def read_clock(self, reply: object, sent_at: float) -> None:
+        """The reply to TIME. If a server never gives one, it waits for us without a deadline."""
+        if isinstance(reply, list):
+            self._server_clock = (int(reply[0]) + int(reply[1]) / 1e6, sent_at)
+        self.read_clock_at = sent_at + _READ_CLOCK_EVERY
+
+    def join(self, now: float) -> Channels:
+        self.idle, self._renewed_at = False, now
+        counted = (self._prefix + b"all", self.own_channel)
+        if not self._server_clock:
+            return counted
+        server_time, our_time = self._server_clock
+        deadline = server_time + (now + self._lease - our_time) * _FASTEST_CLOCK
+        where = to_bytes(f"{socket.gethostname()} (pid {os.getpid()})")
+        return (*counted, b"%b %d %b" % (self.own_channel, math.ceil(deadline * 1e3), where))
+
+    def next_channels(self, now: float) -> Channels | None:
+        """None if they stay as they are. Otherwise call `confirmed` once the server has them."""
+        if self._may_leave(now):
+            if self.idle:
+                return None
+            # A caller files its ticket and then reads this, and we go the other way round.
+            # So either the caller waits, or we see its ticket.
+            self.good_until = -math.inf
+            if self._may_leave(now):
+                self.idle = True
+                return (self._prefix + b"idle",)  # so that the server keeps the connection open
+        elif not self.idle and now < self._renewed_at + _RENEW_EVERY:
+            return None
+        return self.join(now)
+
+    def confirmed(self) -> None:
+        if not self.idle:
+            self.good_until = self._renewed_at + self._lease - GRACE
+
+    def disconnected(self) -> None:
+        self.good_until, self.idle = math.inf, False
+
+    def _may_leave(self, now: float) -> bool:
+        return now >= self.used_at + IDLE_AFTER and self._observer.is_idle()

@@ -1,0 +1,140 @@
+"""Whom a roll call waits for, and for how long."""
+
+import asyncio
+import socket
+import time
+
+import pytest
+from django.core.cache import cache
+
+from django_redislock import LockLost, LockUnavailable, distributed_lock, get_lock
+from django_redislock.backends.messages import GRACE
+
+from ..support.jobs import start_holder, start_newcomer
+from ..support.locks import calls, is_free
+from ..support.proxy import Proxy
+from ..support.scripts import counted_processes
+from ..support.waiting import wait_until
+
+
+def lasts_less_than_the_grace(server, name="free"):
+    """Flush, and take a lock. The server's own clock says how long the roll call took."""
+    cache.clear()
+    with distributed_lock(name, wait=0) as lease:
+        began = int(server.client.hget("lock:", "epoch").split()[0])
+        return lease.fence - began < GRACE * 1e6
+
+
+def hold_when_told(parent, on_loop=False):
+    """Takes "a" at each message and frees it at the next, and says how that ended."""
+
+    def work():
+        parent.send("holding")
+        parent.recv()
+
+    async def work_on_loop():
+        work()
+
+    hold = distributed_lock("a")(work_on_loop if on_loop else work)
+    while parent.recv():
+        try:
+            asyncio.run(hold()) if on_loop else hold()
+        except LockLost:
+            parent.send("lost")
+        else:
+            parent.send("released")
+
+
+def assert_is_waited_for(server, threads, holder):
+    holder.ask("take")
+    holder.freeze()
+    cache.clear()
+    contender = threads.submit(is_free)
+    wait_until(lambda: contender.done() or server.client.hget("lock:", "awaited"))
+    holder.thaw()
+    assert contender.result() is False
+    assert holder.ask("free") == "released"
+
+
+def test_a_frozen_process_that_was_idle_is_not_waited_for(server, spawn):
+    idle = start_newcomer(spawn)
+    idle.ask("a")
+    wait_until(lambda: counted_processes(server.client) == 0)
+    idle.freeze()
+    assert lasts_less_than_the_grace(server)
+
+
+@pytest.mark.parametrize("on_loop", [False, True], ids=["sync", "async"])
+def test_a_process_that_was_idle_is_waited_for_once_it_holds_a_lock(
+    server, spawn, threads, on_loop
+):
+    holder = spawn(hold_when_told, on_loop)
+    holder.ask("take")
+    holder.ask("free")
+    wait_until(lambda: counted_processes(server.client) == 0)
+    assert_is_waited_for(server, threads, holder)
+
+
+def test_a_process_that_was_idle_asks_for_nothing_until_it_is_counted(proxy, server, threads):
+    assert is_free()
+    wait_until(lambda: counted_processes(server.client) == 0)
+    connections, scripts = len(proxy.connected_at), calls(server.client, "evalsha")
+    subscribe = proxy.delay_request(b"SUBSCRIBE")
+    caller = threads.submit(is_free)
+    wait_until(subscribe.is_caught)
+    time.sleep(0.2)  # in which a request would have arrived
+    assert calls(server.client, "evalsha") == scripts
+    subscribe.deliver()
+    assert caller.result()
+    assert len(proxy.connected_at) == connections
+
+
+def test_a_process_with_a_resting_lock_is_not_idle(server):
+    distributed_lock("a", min_hold=60).acquire().release()
+    deadlines = set()
+    wait_until(lambda: deadlines.update(server.client.pubsub_channels("* *")) or len(deadlines) > 1)
+    cache.clear()
+    assert not is_free()
+
+
+@pytest.mark.slow
+def test_a_process_that_missed_a_roll_call_is_waited_for_again_only_once_it_is_back(
+    server, use_redis, spawn, threads
+):
+    use_redis(server.url, {"TTL": 5})
+    frozen = spawn(hold_when_told)
+    frozen.ask("take")
+    frozen.freeze()
+    cache.clear()
+    assert start_holder(spawn, "other").ask() == "released"
+    wait_until(lambda: counted_processes(server.client) == 1)
+    assert lasts_less_than_the_grace(server, "a")  # though this process knows nothing of the first
+    frozen.thaw()
+    assert frozen.ask("free") == "lost"
+    assert_is_waited_for(server, threads, frozen)
+
+
+@pytest.mark.slow
+def test_the_error_says_who_is_awaited(server, spawn):
+    holder = start_holder(spawn)
+    holder.freeze()
+    cache.clear()
+    with pytest.raises(LockUnavailable) as raised:
+        is_free("other")
+    assert f"{socket.gethostname()} (pid {holder.pid})" in str(raised.value)
+
+
+@pytest.mark.slow
+def test_a_slow_holder_keeps_its_lock_and_holds_the_others_up_briefly(
+    server, spawn, cleanup, threads
+):
+    proxy = cleanup.enter_context(Proxy(server.port, delay=0.1))
+    holder = start_holder(spawn, "slow", CACHES=proxy.caches)
+    first, others = threads.submit(lasts_less_than_the_grace, server), []
+    while not first.done():
+        others.append(threads.submit(is_free, f"other {len(others)}"))
+        time.sleep(0.03)  # so that the roll call is announced as often as it can be
+    assert first.result()
+    assert all(other.result() for other in others)
+    assert get_lock("slow").holders[0].id == holder.grant["id"]
+    assert holder.ask() == "released"
