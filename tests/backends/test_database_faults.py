@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 on_servers = pytest.mark.parametrize("kind", stores("postgresql", "mariadb"))
 on_postgresql = pytest.mark.parametrize("kind", stores("postgresql"))
 
-FEW_SECONDS = 8  # two tries of 2 s, and as many to withdraw the ticket
+FEW_SECONDS = 6  # two tries of 2 s, on a busy machine
 
 
 def assert_refused_in_time(match, take=lambda lock: lock.acquire(), wait=0.5):
@@ -119,7 +119,7 @@ def test_a_lost_reply_changes_nothing(proxy, statement):
 
 
 @on_postgresql
-def test_a_take_that_arrives_after_its_release_does_nothing(proxy, admin):
+def test_a_take_that_arrives_after_its_release_does_nothing(admin, proxy):
     def sessions():
         return set(admin.execute("SELECT pid FROM pg_stat_activity WHERE client_port > 0"))
 

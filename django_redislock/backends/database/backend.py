@@ -14,7 +14,7 @@ from .. import retire_backends
 from ..base import BaseBackend
 from ..history.recorder import History
 from ..info import FoundNames, LockInfo
-from ..messages import TIMEOUT, Intent, Outcome, Reply, Request
+from ..messages import TIMEOUT, Intent, Outcome, Reply, Request, Slow, TimedOut
 from ..report import ServerReport
 from . import health
 from .history import DatabaseHistory
@@ -32,7 +32,7 @@ class DatabaseBackend(BaseBackend):
         self._store = Store(config, self._begin_test)
         self.history = History(DatabaseHistory(self._store, config.key_prefix), config.history)
         self._poller = Poller(self, self._store, self._sweep)
-        self._used_at = self._sweep_at = 0.0
+        self._used_at = self._sweep_at = self._hung_until = 0.0
         self._in_test = self._closed = False
 
     # Requests.
@@ -42,12 +42,16 @@ class DatabaseBackend(BaseBackend):
         for _, intent in steps:
             if intent.state in ("leaving", "resting"):
                 self._poller.watched.pop(intent.id, None)
+        if monotonic() < self._hung_until and all(map(_can_be_left_to_the_keeper, requests)):
+            return [Slow("The database has just failed to answer in time.")] * len(requests)
         try:
             if not all(request.intents for request in requests):  # a heartbeat
                 self._poller.poll(timeout)
             job = functools.partial(self._decide, steps)
             answers = self._store.run(job, timeout, requests[0].by_keeper) if steps else {}
         except LockUnavailable as error:
+            if isinstance(error, TimedOut):
+                self._hung_until = monotonic() + TIMEOUT
             return [error] * len(requests)
         for request, intent in steps:
             self._watch(request, intent, answers[id(intent)])
@@ -175,6 +179,12 @@ class DatabaseBackend(BaseBackend):
         retire_backends(DatabaseBackend)
         if self._closed:
             self.close()
+
+
+def _can_be_left_to_the_keeper(request: Request) -> bool:
+    """A caller that has given up need not sit through more timeouts to withdraw its ticket."""
+    never_granted = not any(intent.fence for intent in request.intents)
+    return request.kind == "unlock" and never_granted and not request.by_keeper
 
 
 def _short_cut(table: Table, request: Request, intent: Intent) -> Answer | None:

@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 
 from ...exceptions import LockUnavailable
 from ..info import HolderInfo, LockInfo, WaiterInfo
-from ..messages import EXCLUSIVE, SHARED, Intent, Terms, Verdict
+from ..messages import EXCLUSIVE, LONGEST_DELAY, SHARED, Intent, Terms, Verdict
 
 SECOND = 1_000_000
 FORMAT = 1
 
 _WAITER_LEASE = 2 * SECOND
 _CHECK_IN_AFTER = 0.6 * SECOND  # waiters ask more often than their lease needs a write
-_TOMBSTONE_LASTS = 120 * SECOND  # as long as TCP lets a packet live
+_TOMBSTONE_LASTS = int(LONGEST_DELAY * SECOND)
 
 _EMPTY: dict[str, Any] = {"format": FORMAT, "tickets": [], "tombstones": {}}
 _compact_json = json.JSONEncoder(separators=(",", ":"), default=vars).encode

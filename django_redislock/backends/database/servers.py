@@ -10,6 +10,7 @@ import collections
 import contextlib
 import functools
 import os
+import re
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -22,7 +23,7 @@ from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.text import printable
 from ...utils.threads import Daemon, ThreadAlarm
-from ..messages import TIMEOUT, NoReply, Unreachable
+from ..messages import TIMEOUT, NoReply, Slow, TimedOut, Unreachable
 from .table import Conflict, Execute, Result
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ _CONNECTIONS = 4  # and one more for renewals
 _CLOSE_WHEN_IDLE_FOR = 3.0
 _DRIVER_TIMEOUT = int(TIMEOUT) + 1
 _CONFLICTS = ("40001", "40P01", 1213)  # a failure to serialise, and deadlocks
+_IS_FULL = re.compile("too many|connection slots", re.IGNORECASE)  # libpq gives no code for this
 
 
 class Connection:
@@ -124,7 +126,7 @@ class Server:
         if not call.done.wait(timeout):
             if connection := call.connection:
                 connection.hang_up()
-            raise NoReply(f"{self.title} did not answer in {timeout:g} s.")
+            raise TimedOut(f"{self.title} did not answer in {timeout:g} s.")
         if call.error:
             raise call.error
         return call.result
@@ -179,7 +181,8 @@ class _Worker:
                 self._connection.open()
             except Exception as error:  # also of whatever fetches the password
                 self._disconnect()
-                raise Unreachable(self._describe("can't be reached", error)) from error
+                kind = Slow if _IS_FULL.search(str(error)) else Unreachable
+                raise kind(self._describe("can't be reached", error)) from error
         return call.job(functools.partial(self._execute, call, self._connection))
 
     def _execute(
@@ -199,7 +202,7 @@ class _Worker:
 
     def _check_deadline(self, call: _Call[Any]) -> None:
         if monotonic() > call.deadline:
-            raise NoReply(f"{self._server.title} did not answer in time.")
+            raise TimedOut(f"{self._server.title} did not answer in time.")
 
     def _describe(self, what: str, error: Exception) -> str:
         cause = printable(str(error).partition("\n")[0])

@@ -19,7 +19,7 @@ from urllib.parse import unquote, urlsplit
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.threads import Mutex, register_at_fork
-from ..messages import TIMEOUT, NoReply
+from ..messages import TIMEOUT, TimedOut
 from .table import EVENTS, TABLE, TALLIES, Conflict, Execute, Result
 
 T = TypeVar("T")
@@ -104,7 +104,7 @@ class File:
                 if not str(error).endswith("is locked"):
                     raise LockUnavailable(f"{self.title} can't be used: {error}.") from error
             time.sleep(_PAUSE_WHILE_LOCKED)  # SQLite's own wait would block other threads too
-        raise NoReply(f"{self.title} stayed locked. A process may be frozen in a write.")
+        raise TimedOut(f"{self.title} stayed locked. A process may be frozen in a write.")
 
     def _open(self) -> sqlite3.Connection:
         is_new = not self._find_inode()
