@@ -43,9 +43,11 @@ def counter(tmp_path):
 @pytest.mark.parametrize("processes", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_processes_lose_no_increment(backend, spawn, counter, processes):
     children = [spawn(count_when_told, counter) for _ in range(processes)]
-    for step in ("recv", "send", "recv"):
+    for step in ("recv", "send"):
         for child in children:
             getattr(child, step)()
+    for child in children:
+        child.recv(170)
     assert int(counter.read_text()) == 100 * processes
     assert backend() == []
 

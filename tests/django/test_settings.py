@@ -20,6 +20,7 @@ from django_redislock import (
     distributed_lock,
     get_lock,
 )
+from django_redislock.backends import get_backend
 from django_redislock.backends.redis.servers.caches import topology_of_cache
 
 from ..support.children import program_environment
@@ -264,12 +265,12 @@ def test_the_deploy_check_reports_a_fault_once(settings, setting):
 def test_without_redis_the_error_has_lines_to_paste(settings):
     settings.CACHES, settings.REDISLOCK = {"default": LOCAL_MEMORY}, {}
     message = found()["django_redislock.E002"].msg
-    development, production = (line.strip() for line in message.splitlines() if " = " in line)
-    for line, deployable in ((development, False), (production, True)):
+    without_redis, with_redis = (line.strip() for line in message.splitlines() if " = " in line)
+    for line, backend in ((without_redis, "DatabaseBackend"), (with_redis, "RedisBackend")):
         exec(line, pasted := {})
         settings.REDISLOCK = pasted["REDISLOCK"]
-        assert found() == {}
-        assert (found(include_deployment_checks=True) == {}) is deployable
+        assert found(include_deployment_checks=True) == {}
+        assert type(get_backend()).__name__ == backend
 
 
 class OwnClusterFactory(ConnectionFactory):

@@ -23,7 +23,7 @@ logger = logging.getLogger("django_redislock")
 
 _PAUSE_FOR_HOLDERS = 0.5
 _LONGEST_PAUSE_FOR_WAITERS = 0.05
-_PAUSE_PER_PLACE_IN_QUEUE = 0.002
+_SHORTEST_PAUSE = 0.002
 _SIGN_OF_LIFE_EVERY = 0.9
 
 
@@ -57,7 +57,7 @@ class Poller:
     def watch(self, id_: str, ticket: Watched) -> None:
         self.watched[id_] = ticket
         if not ticket.fence:
-            self._poll_within(_PAUSE_PER_PLACE_IN_QUEUE)
+            self._poll_within(_SHORTEST_PAUSE)
 
     def notice_write(self, lock: Lock) -> None:
         """News that this process has made itself need not wait for the next poll."""
@@ -101,7 +101,7 @@ class Poller:
         for place, id_ in enumerate(lock.waiters, 1):
             if id_ in self.watched:
                 quiet_for = max(lock.now - max(t.since for t in lock.tickets), 0) / SECOND
-                pause = place * _PAUSE_PER_PLACE_IN_QUEUE + quiet_for / 20
+                pause = place**2 * _SHORTEST_PAUSE + quiet_for / 20
                 return min(pause, _LONGEST_PAUSE_FOR_WAITERS)
         return _PAUSE_FOR_HOLDERS
 
