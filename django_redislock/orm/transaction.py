@@ -30,6 +30,10 @@ class Holder(Protocol):
 
     holds: Sequence[Hold]
     commit_fence: Any
+    min_hold: float
+
+    @property
+    def is_handed_over(self) -> bool: ...
 
     @property
     def sure(self) -> bool: ...
@@ -67,7 +71,7 @@ class Transaction:
         self.connection = connection
         self.kept: list[_Kept] = []
         self.is_fenced = False  # by a lease that it keeps, or has kept
-        self._latest: dict[tuple[Keeper, str], tuple[Holder, Hold]] = {}
+        self._by_name: dict[tuple[Keeper, str], tuple[Holder, Hold]] = {}
         self._ref = weakref.ref(self, _keeping.discard)
 
     def holders(self) -> list[Holder]:
@@ -81,8 +85,8 @@ class Transaction:
         _keeping.add(self._ref)
 
     def find(self, keeper: Keeper, names: Collection[str]) -> list[tuple[Holder, Hold]]:
-        """For each name that it keeps, the latest lease and its hold."""
-        return [found for name in names if (found := self._latest.get((keeper, name)))]
+        """For each name that it keeps, its hold, and the lease that reserves it for longest."""
+        return [found for name in names if (found := self._by_name.get((keeper, name)))]
 
     def mark_for_rollback(self) -> None:
         if self.connection.in_atomic_block:
@@ -96,7 +100,7 @@ class Transaction:
         for kept in self.kept:
             if not savepoint or savepoint in kept.savepoints:
                 kept.holder.transaction_ended(self, ending)
-        self.kept, self._latest = staying, {}
+        self.kept, self._by_name = staying, {}
         for kept in staying:
             self._index(kept.holder)
         if not staying:
@@ -105,7 +109,13 @@ class Transaction:
 
     def _index(self, holder: Holder) -> None:
         for hold in holder.holds:
-            self._latest[hold.keeper, hold.name] = holder, hold
+            earlier, its_hold = self._by_name.get((hold.keeper, hold.name), (holder, None))
+            if its_hold is not hold or _reservation(holder) >= _reservation(earlier):
+                self._by_name[hold.keeper, hold.name] = holder, hold
+
+
+def _reservation(holder: Holder) -> tuple[bool, float]:
+    return holder.is_handed_over, holder.min_hold
 
 
 def transaction_in_any_thread() -> bool:

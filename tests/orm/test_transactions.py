@@ -139,6 +139,12 @@ class TestRealTransactions:
             assert len(get_lock("a").holders) == 1
         assert taken() == []
 
+    def test_the_min_hold_of_an_inner_scope_keeps_the_transaction_out_too(self):
+        with transaction.atomic():
+            with distributed_lock("a"), distributed_lock("a", min_hold=60):
+                pass
+            assert distributed_lock("a").try_acquire() is None
+
     def test_a_lease_taken_again_outlives_the_commit(self, lock):
         with transaction.atomic():
             lock().acquire().release()
