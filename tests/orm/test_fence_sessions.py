@@ -1,5 +1,7 @@
 """The fence's own SQL doesn't fail a transaction, whatever the holder does to its session."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -10,6 +12,7 @@ from django_redislock.models import Fence
 from django_redislock.testing import fake_locks
 
 from ..app.models import Account
+from ..support.children import program_environment
 from ..support.databases import in_another_thread, only_on
 from ..support.postgres import default_database
 from .fences import balances, refused
@@ -196,3 +199,50 @@ class TestSearchPath:
             run("INSERT INTO public.app_account (balance) VALUES (1)")
         run("RESET search_path")
         assert balances() == [100]
+
+
+TENANTS = """
+import django
+django.setup()
+from django.contrib.auth.models import Group
+from django.core.management import call_command
+from django.db import connection, transaction
+from django_tenants.utils import tenant_context
+from django_redislock import distributed_lock
+from django_redislock.models import Fence
+from tests.orm.tenants.models import Tenant
+
+call_command("migrate_schemas", "--shared", verbosity=0)
+with connection.schema_editor() as editor:
+    editor.create_model(Tenant)
+with distributed_lock("sign-up", fenced=True):
+    tenant = Tenant(schema_name="acme")
+    tenant.save(verbosity=0)
+    with tenant_context(tenant), transaction.atomic():
+        Group.objects.create(name="staff")
+with tenant_context(tenant):
+    print(Group.objects.count(), Fence.objects.count(), end=" ")
+print(Fence.objects.count())
+"""
+
+
+@pytest.mark.slow
+@only_on("postgresql")
+@pytest.mark.parametrize("for_each_tenant", [[], ["django_redislock"]])
+def test_a_holder_makes_and_visits_a_tenant(database, cleanup, for_each_tenant):
+    run("CREATE DATABASE tenants")
+    cleanup.callback(run, "DROP DATABASE tenants")
+    own = ["django.contrib.contenttypes", "django.contrib.auth"]
+    shared = ["django_tenants", "tests.orm.tenants", "django_redislock"]
+    entry = {**database, "ENGINE": "django_tenants.postgresql_backend", "NAME": "tenants"}
+    environment = program_environment(
+        DATABASES={"default": entry},
+        DATABASE_ROUTERS=["django_tenants.routers.TenantSyncRouter"],
+        INSTALLED_APPS=shared + own,
+        SHARED_APPS=shared + own,
+        TENANT_APPS=own + for_each_tenant,
+        TENANT_MODEL="tenants.Tenant",
+        TENANT_DOMAIN_MODEL="tenants.Domain",
+    )
+    output = subprocess.check_output([sys.executable, "-c", TENANTS], env=environment, text=True)
+    assert output.split()[-3:] == ["1", "0", "0"]
