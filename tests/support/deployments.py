@@ -25,26 +25,28 @@ def await_replicas(primary, count):
 class SentinelSet:
     url = "redis://main/0"
 
-    def __init__(self, start_redis):
+    def __init__(self, start_redis, replicas=2, sentinels=1):
         first = start_redis(FAST_SYNC)
-        self.servers = [first, *(start_replica(start_redis, first) for _ in range(2))]
-        await_replicas(first, 2)
-        self.sentinel = start_redis(
-            f"sentinel monitor main 127.0.0.1 {first.port} 1",
+        self.servers = [first, *(start_replica(start_redis, first) for _ in range(replicas))]
+        await_replicas(first, replicas)
+        config = (
+            f"sentinel monitor main 127.0.0.1 {first.port} {sentinels // 2 + 1}",
             "sentinel down-after-milliseconds main 1000",
             "sentinel failover-timeout main 3000",
-            sentinel=True,
         )
-        wait_until(self._knows_the_replicas)
+        self.sentinels = [start_redis(*config, sentinel=True) for _ in range(sentinels)]
+        self.sentinel = self.sentinels[0]
+        wait_until(lambda: all(map(self._knows_the_others, self.sentinels)), pause=0.05)
         self.options = {
             "CLIENT_CLASS": "django_redis.client.SentinelClient",
             "CONNECTION_FACTORY": "django_redis.pool.SentinelConnectionFactory",
-            "SENTINELS": [("127.0.0.1", self.sentinel.port)],
+            "SENTINELS": [("127.0.0.1", one.port) for one in self.sentinels],
         }
 
-    def _knows_the_replicas(self):
-        replicas = self.sentinel.client.sentinel_slaves("main")
-        return [replica["master-link-status"] for replica in replicas] == ["ok", "ok"]
+    def _knows_the_others(self, sentinel):
+        links = [one["master-link-status"] for one in sentinel.client.sentinel_slaves("main")]
+        peers = sentinel.client.sentinel_sentinels("main")
+        return links == ["ok"] * (len(self.servers) - 1) and len(peers) == len(self.sentinels) - 1
 
     def primary(self):
         port = self.sentinel.client.sentinel_get_master_addr_by_name("main")[1]
@@ -110,6 +112,18 @@ class Cluster:
         _cluster(source, "SETSLOT", slot, "MIGRATING", target.id)
         while keys := _cluster(source, "GETKEYSINSLOT", slot, 1):
             source.client.migrate("127.0.0.1", target.port, keys, 0, 5000)
+
+
+def start_lone_node(start_redis):
+    """A Cluster of one node."""
+    node = start_redis("cluster-enabled yes", port=_port_with_free_bus())
+    give_every_slot_to(node)
+    return node
+
+
+def give_every_slot_to(node):
+    _cluster(node, "ADDSLOTS", *range(16384))
+    wait_until(lambda: b"cluster_state:ok" in _cluster(node, "INFO"))
 
 
 def _cluster(node, *args):

@@ -5,6 +5,8 @@ import socket
 import threading
 import time
 
+from django_redislock.backends.redis.servers import resp
+
 from .servers import cache_settings
 
 
@@ -23,6 +25,7 @@ class Proxy:
         self._flowing.set()
         self._traps = []
         self._delays = []
+        self._answers = {}
         self.replies_lost = 0
         self.connected_at = []  # each attempt, also those that were turned away
         self.writes = None  # make it a list to collect what clients send
@@ -51,6 +54,10 @@ class Proxy:
         self._delays.append(delayed := _Delayed(marker))
         return delayed
 
+    def answer(self, command, text):
+        """From now on, this command gets that text as its reply."""
+        self._answers[resp.pack([command])] = resp.pack([(b"ECHO", text)])
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -76,6 +83,8 @@ class Proxy:
                         self.writes.append(data)
                     for delayed in self._delays:
                         delayed.hold_back(data)
+                    for request, echo in self._answers.items():
+                        data = data.replace(request, echo)
                     link.trap = link.trap or self._spring_trap(data)
                 elif link.trap:
                     self.replies_lost += 1

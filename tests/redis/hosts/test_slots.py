@@ -8,18 +8,14 @@ from django.core.cache import cache
 
 from django_redislock import LockUnavailable, distributed_lock
 
-from ...support.deployments import _port_with_free_bus
-from ...support.waiting import wait_until
+from ...support.deployments import start_lone_node
 from .support import DEPLOYMENT, doctor, use_beat, use_locks
 
 
 def test_the_error_and_doctor_give_the_setting_that_mends_it(
     start_redis, use_redis, settings, threads, simulation
 ):
-    node = start_redis("cluster-enabled yes", port=_port_with_free_bus())
-    node.client.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
-    wait_until(lambda: b"cluster_state:ok" in node.client.execute_command("CLUSTER", "INFO"))
-    use_redis(node.url)
+    use_redis(start_lone_node(start_redis).url)
     with cache.lock("a"):
         pass
 

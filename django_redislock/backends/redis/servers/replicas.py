@@ -82,7 +82,8 @@ class Replicas:
         if self._waits:
             *results, reply = await wire.call([*commands, self._wait(wait)], timeout)
         elif began >= self._count_at:
-            *results, info = await wire.call([*commands, REPLICATION], timeout)
+            # INFO goes first, or our own write could make a new replica seem to be behind.
+            info, *results = await wire.call([REPLICATION, *commands], timeout)
             if not (wait := min(wait, self._count(info))):
                 return results, await self._go_on_alone(wire, began)
             [reply] = await wire.call([self._wait(wait)], timeout)
