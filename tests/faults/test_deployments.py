@@ -242,7 +242,7 @@ class TestSentinel:
         sentinels.sentinel.client.execute_command("SENTINEL", "FAILOVER", "main")
         wait_until(lambda: sentinels.primary() is not old, 40)
         new = sentinels.primary().client
-        wait_until(lambda: new.pubsub_numsub("lock:0:all")[0][1] == 6)
+        wait_until(lambda: len(new.client_list("pubsub")) == 6)
         goal = len(new.keys("lock:name:*")) + 50
         wait_until(lambda: len(new.keys("lock:name:*")) > goal, pause=0.05)
 
@@ -322,7 +322,7 @@ class TestCluster:
         assert is_free()
         frozen = start_holder(spawn, "other")
         for node in cluster.primaries():
-            wait_until(lambda: len(node.client.pubsub_channels("lock:*")) == 3)  # noqa: B023
+            wait_until(lambda: len(node.client.client_list("pubsub")) == 2)  # noqa: B023
         frozen.freeze()
         cache.clear()
         pauses = 0

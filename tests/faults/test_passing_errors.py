@@ -9,7 +9,6 @@ import redis
 from django_redislock import LockUnavailable, distributed_lock
 from django_redislock.backends import get_backend
 from django_redislock.backends.messages import Slow
-from django_redislock.backends.redis.health import examine
 from django_redislock.backends.redis.servers.subscriber import Subscriber
 from django_redislock.backends.redis.servers.wire import identify
 from django_redislock.utils.clock import monotonic
@@ -63,7 +62,7 @@ def test_busy_is_not_taken_for_a_refusal_of_info_or_subscribe(server):
         with pytest.raises(Slow):
             Subscriber(early, b"news")
         with pytest.raises(Slow):
-            examine(backend.config, primary)
+            list(backend.examine())
 
 
 @pytest.mark.parametrize("database", [0, 1], ids=["a command", "SELECT"])

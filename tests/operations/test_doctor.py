@@ -7,12 +7,15 @@ import pytest
 from django.core.cache import cache
 from django.core.management import CommandError
 
-from django_redislock import LockUnavailable, get_lock
+from django_redislock import LockUnavailable, distributed_lock, get_lock
+from django_redislock.backends import get_backend
 from django_redislock.backends.redis import health
 
 from ..redis.hosts import support
 from ..support.deployments import FAST_SYNC, Cluster, SentinelSet, await_replicas, start_replica
+from ..support.jobs import start_holder
 from ..support.locks import leftovers
+from ..support.waiting import wait_until
 from .support import redislock
 
 
@@ -68,6 +71,21 @@ def test_a_wrong_password_is_an_error_that_does_not_repeat_it(server, use_redis)
     with pytest.raises(LockUnavailable, match="refused") as error:
         redislock("doctor")
     assert "secret" not in str(error.value)
+
+
+@pytest.mark.slow
+def test_it_says_whom_a_roll_call_is_waiting_for(server, spawn, threads):
+    frozen = start_holder(spawn)
+    frozen.freeze()
+    server.client.flushall()
+    waiting = threads.submit(distributed_lock("b", wait=60).acquire)
+    wait_until(lambda: any(one.subject == "recovery" for one in next(get_backend().examine())[1]))
+    status, findings = support.doctor()
+    assert (status, list(findings)) == (1, ["recovery", "lock"])
+    assert f"(pid {frozen.pid})" in findings["recovery"]
+    frozen.thaw()
+    waiting.result().release()
+    assert doctor() == (0, {})
 
 
 def test_replicas(start_redis, use_redis):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 from collections.abc import Callable
 
 from ...conf import Config
+from ...exceptions import LockUnavailable
 from ...utils.text import printable
 from ..messages import GRACE
 from ..report import Finding, Level
@@ -28,8 +30,11 @@ Info = dict[str, str]
 Verdict = tuple[Level, str]
 
 
-def examine(config: Config, server: Server) -> list[Finding]:
-    """Raises `LockUnavailable` if the server can't be talked to at all."""
+def examine(config: Config, server: Server, awaited: Callable[[], str]) -> list[Finding]:
+    """Raises `LockUnavailable` if the server can't be talked to at all.
+
+    `awaited` says whom a roll call on this server is waiting for.
+    """
     info = _read_info(server)
     checks: dict[str, Callable[[], Verdict]] = {
         "INFO": lambda: _identity(info),
@@ -49,6 +54,13 @@ def examine(config: Config, server: Server) -> list[Finding]:
         except KeyError as field:
             level, text = Level.WARNING, f"Not checked: INFO has no {field}."
         findings.append(Finding(level, subject, printable(text)))
+    with contextlib.suppress(LockUnavailable):  # taking a lock shows why scripts don't run
+        if who := awaited():
+            text = (
+                f"Redis has lost its data, and no lock is granted while it waits for {who}. "
+                f"A process that is frozen is waited for up to {config.ttl:g} s. Resume or end it."
+            )
+            findings.append(Finding(Level.WARNING, "recovery", text))
     return findings
 
 
