@@ -146,7 +146,7 @@ def test_the_stored_format(queue, define, server):
     enqueue_once(define(["b:{pk}", "a"], name="both"), 7)
     several = "a+b6dd896e20f597dd67db5817ab36b120#queued:both"
     assert sorted(server.client.keys("lock:?*")) == [f"lock:{n}".encode() for n in (several, MARK)]
-    note = {"mark": MARK, "prefix": "", "names": ["reindex:7"]}
+    note = {"mark": MARK, "prefix": "", "names": ["reindex:7"], "message": f"{queue[0]['id']} 0"}
     assert queue[0]["headers"] == {"_redislock": note}
     [holder] = get_lock(MARK).holders
     assert (holder.label, holder.in_transit) == ("request for reindex", True)
@@ -171,7 +171,7 @@ def test_a_run_has_the_name_that_its_sender_worked_out(queue, define):
 def test_a_worker_makes_the_names_that_are_too_many_for_a_header(queue, define):
     reindex = define(lambda pk: [f"row:{pk}:{n}" for n in range(500)], body=lambda: "ran")
     enqueue_once(reindex, 7)
-    assert queue[0]["headers"]["_redislock"].keys() == {"mark", "prefix"}
+    assert queue[0]["headers"]["_redislock"].keys() == {"mark", "prefix", "message"}
     assert queue.run_next() == "ran"
     assert list_locks() == []
 
@@ -449,6 +449,20 @@ def test_a_retry_with_other_arguments_does_not_stand_in_for_the_first(queue, def
         assert isinstance(queue.run_next(), LockBusy)
     enqueue_once(reindex, 7)
     assert [list(message["args"]) for message in queue] == [[8], [7]]
+
+
+@pytest.mark.parametrize("way", ["headers", "request"])
+def test_a_message_that_copies_a_runs_headers_has_its_own_name(queue, define, way):
+    def body():
+        if reindex.request.args[0] == 7 and way == "headers":
+            reindex.apply_async([8], headers=reindex.request.headers)
+        elif reindex.request.args[0] == 7:
+            reindex.signature_from_request(args=[8]).apply_async()
+        return current_lease().name
+
+    reindex = define(body=body)
+    enqueue_once(reindex, 7)
+    assert [queue.run_next(), queue.run_next()] == ["reindex:7", "reindex:8"]
 
 
 def test_a_run_is_in_the_namespace_of_its_request(queue, define, monkeypatch):

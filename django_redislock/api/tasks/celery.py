@@ -7,7 +7,7 @@ import weakref
 from datetime import datetime
 from typing import Any
 
-from celery import signals, states
+from celery import signals, states, uuid
 from celery.app.task import Context
 from celery.exceptions import Retry, TimeLimitExceeded, WorkerLostError
 from celery.utils.quorum_queues import detect_quorum_queues
@@ -49,7 +49,8 @@ class CeleryTask(Task):
         return tuple(args), kwargs
 
     def send(self, args: Args, kwargs: Kwargs, note: Note, delay: float) -> Any:
-        options = dict(self._options)
+        options = {"task_id": uuid(), **self._options}
+        note = note._replace(message=_key(options["task_id"], 0))
         options["headers"] = {**options.get("headers", {}), NOTE: note.write()}
         if delay > max(self.starts_in(), 0):
             options.update(countdown=_countdown(self._task, delay), eta=None)
@@ -62,7 +63,8 @@ class CeleryMessage(Message):
         self.task, self.args, self.kwargs = CeleryTask(task), request.args, request.kwargs
         self.note = Note.read((request.headers or {}).get(NOTE))
         self.is_queued = not request.is_eager
-        self.id, self.retries = request.id, request.retries
+        self.id, self.key = request.id, _key(request.id, request.retries)
+        self.retry = request.id if request.retries else ""
 
     def send_again(self, note: Note, delay: float) -> None:
         # As retry() does, without counting. The id, the chain and the chord go along.
@@ -96,24 +98,21 @@ def _end(task_id: str, state: str | None, retval: object, **signal: Any) -> None
 
 
 def _before_publish(headers: dict[str, Any], body: Any, **signal: Any) -> None:
-    if delivery := _retrying(headers):
-        starts_in = _seconds_until(headers["eta"])
-        headers[NOTE] = delivery.before_retry(
-            body[0], body[1], headers["retries"], starts_in
-        ).write()
+    """A message with the running one's id does this run's work if it has the same arguments."""
+    delivery = deliveries.running()
+    if not (delivery and delivery.note.mark and headers.get("id") == delivery.message.id):
+        return
+    key = _key(headers["id"], headers["retries"])
+    if not delivery.has_arguments(body[0], body[1]):
+        headers[NOTE] = delivery.note._replace(message="").write()
+    elif key != delivery.message.key:
+        headers[NOTE] = delivery.note._replace(message=key).write()
+        delivery.before_retry(_seconds_until(headers["eta"]))
 
 
 def _after_publish(headers: dict[str, Any], **signal: Any) -> None:
-    if delivery := _retrying(headers):
+    if (delivery := deliveries.running()) and headers.get("id") == delivery.message.id:
         delivery.after_retry()
-
-
-def _retrying(headers: dict[str, Any]) -> Delivery | None:
-    """The delivery of a `@unique` task whose retry has these headers."""
-    delivery = deliveries.running()
-    if delivery and delivery.note.mark and headers.get("id") == delivery.message.id:
-        return delivery if headers["retries"] > delivery.message.retries else None
-    return None
 
 
 def _remember(request: Any, **signal: Any) -> None:
@@ -133,6 +132,10 @@ def _failed(sender: Any, task_id: str, exception: BaseException, **signal: Any) 
     request = _received.get(task_id)
     if request and isinstance(exception, WorkerLostError | TimeLimitExceeded):
         _revoked(sender, Context(request.request_dict))
+
+
+def _key(task_id: str, retries: int) -> str:
+    return f"{task_id} {retries}"
 
 
 def _countdown(task: Any, delay: float) -> float:

@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import logging
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from django.conf import settings
 from django.db import connections
 
 from ...orm.transaction import CheckedHook, Connection
@@ -84,16 +82,6 @@ class CallersContext:
                     stack.callback(connection.set_tenant, *tenant)
                     connection.set_tenant(*callers)
             function(*args)
-
-
-def tenant_schema() -> str:
-    """The current schema of django-tenants, unless that is the public one."""
-    if "django_tenants" not in sys.modules:
-        return ""
-    schema = getattr(
-        connections[getattr(settings, "TENANT_DB_ALIAS", "default")], "schema_name", ""
-    )
-    return "" if schema == getattr(settings, "PUBLIC_SCHEMA_NAME", "public") else schema
 
 
 def _tenants() -> dict[Connection, tuple[Any, bool]]:

@@ -42,7 +42,7 @@ def remove_mark(message: Message, rules: Rules) -> None:
 
 
 def _mark_for(message: Message, name: str, rules: Rules) -> Mark:
-    return Mark(name, message.task.name, rules, message.id if message.retries else "")
+    return Mark(name, message.task.name, rules, message.retry)
 
 
 class Delivery:
@@ -51,8 +51,8 @@ class Delivery:
         self.rules = rules_of(message.task.function)
         self.ended = False
         self.note = note = message.note  # what a message that follows this one will carry
-        if note.retries != message.retries:  # they may be for other arguments
-            self.note = note._replace(mark="", names=(), retries=message.retries)
+        if note.message != message.key:  # it may be about another task, or other arguments
+            self.note = note._replace(mark="", names=(), message=message.key)
         self._mark_may_stand = bool(note.mark)
         self._has_successor = False  # a message is queued that carries on its work
         self._calls: list[LockedFunction] = []
@@ -92,7 +92,7 @@ class Delivery:
     def due_in(self) -> float:
         """How long later requests have postponed this run for."""
         message, rules = self.message, self.rules
-        if not (rules and rules.max_delay and self._mark_may_stand and not message.retries):
+        if not (rules and rules.max_delay and self._mark_may_stand and not message.retry):
             return 0
         return _mark_for(message, message.note.mark, rules).due_in()
 
@@ -141,16 +141,14 @@ class Delivery:
 
     # The task's own retry, which Celery publishes.
 
-    def before_retry(self, args: Args, kwargs: Kwargs, retries: int, starts_in: float) -> Note:
-        """Returns the retry's note. With other arguments, it doesn't do this run's work."""
-        message, note = self.message, self.note
-        if (list(args), kwargs) != (list(message.args), message.kwargs):
-            return note
+    def has_arguments(self, args: Args, kwargs: Kwargs) -> bool:
+        return (list(args), kwargs) == (list(self.message.args), self.message.kwargs)
+
+    def before_retry(self, starts_in: float) -> None:
         if self.rules and starts_in <= _LONGEST_RETRY:
-            mark = Mark(note.mark, message.task.name, self.rules, retry=message.id)
+            mark = Mark(self.note.mark, self.message.task.name, self.rules, self.message.id)
             self._retrys_mark = mark, max(starts_in, 0)
             mark.take()
-        return note._replace(retries=retries)
 
     def after_retry(self) -> None:
         if self._retrys_mark:

@@ -24,10 +24,13 @@ import hashlib
 import json
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TypeVar
+
+from django.db import connections
 
 from ...backends import get_backend
 from ...backends.info import HolderInfo
@@ -60,12 +63,24 @@ _STEP = 0.05  # a burst postpones its run at most once in this time, and by this
 _SAME_TIME = 1.0  # two runs that are scheduled this close together are one
 
 
-def mark_name(names: Names, task: str) -> str:
-    """Tasks that share a lock have a mark each, since neither does the other's work."""
-    if len(names) == 1:
-        return f"{names[0]}#queued:{task}"
-    digest = hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
-    return f"{names[0]}+{digest}#queued:{task}"
+def mark_name(names: Names, prefix: str, task: str) -> str:
+    """`names` are as stored, and `prefix` is their namespace.
+
+    Tasks and tenants that share a lock have a mark each, since none does another's work.
+    """
+    name = names[0]
+    if len(names) > 1:
+        name += "+" + hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
+    schema = "" if prefix else _tenants_schema()
+    return f"{name}#queued:{task}@{schema}" if schema else f"{name}#queued:{task}"
+
+
+def _tenants_schema() -> str:
+    """The current schema of django-tenants, unless that is the public one."""
+    if not (utils := sys.modules.get("django_tenants.utils")):
+        return ""
+    schema = getattr(connections[utils.get_tenant_database_alias()], "schema_name", "")
+    return "" if schema == utils.get_public_schema_name() else schema
 
 
 class Mark:

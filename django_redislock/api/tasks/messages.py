@@ -24,7 +24,7 @@ class Note(NamedTuple):
     mark: str = ""
     prefix: str | None = None  # the sender's namespace. None leaves it to the worker.
     names: Names = ()  # without the prefix. If there are none, the worker makes them.
-    retries: int = 0  # Celery's count when this was written. A retry may have other arguments.
+    message: str = ""  # the key of the message for which `mark` and `names` hold
     returns: int = 0  # how often the run has come back
     losses: int = 0  # how many of those were for a lost lock
 
@@ -69,8 +69,9 @@ class Message(ABC):
     kwargs: Kwargs
     note: Note
     is_queued: bool  # False if it runs in its sender, where it can't come back
-    id: str = ""
-    retries: int = 0
+    id: str
+    retry: str = ""  # its id, if it is one of Celery's retries
+    key: str = ""  # tells it from other messages that may have been given a copy of its note
 
     @abstractmethod
     def send_again(self, note: Note, delay: float) -> None:

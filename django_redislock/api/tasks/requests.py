@@ -9,7 +9,7 @@ from ...backends import get_backend
 from ...exceptions import InvalidLock
 from ...orm.transaction import transactions_in_this_thread
 from ..names import in_namespace
-from .commits import CallersContext, after_commit, tenant_schema
+from .commits import CallersContext, after_commit
 from .marks import Mark, mark_name
 from .messages import Args, Kwargs, Note, Task
 from .rules import rules_of
@@ -56,14 +56,13 @@ class Request:
         """
         if not (has_headers or self._config.namespace):
             return self._send(self._note())
-        mark = f"{mark_name(self._names, self._task.name)}{_tenant_suffix()}@beat:{entry}"
+        mark = f"{mark_name(self._names, '', self._task.name)}@beat:{entry}"
         return self._send(Note(mark, None if self._config.namespace else "", self._names))
 
     def _note(self) -> Note:
         stored = in_namespace(self._names, self._config)
         prefix = stored[0].removesuffix(self._names[0])
-        mark = mark_name(stored, self._task.name) + ("" if prefix else _tenant_suffix())
-        return Note(mark, prefix, self._names)
+        return Note(mark_name(stored, prefix, self._task.name), prefix, self._names)
 
     def _check_tenant(self, at_the_call: Note) -> None:
         try:
@@ -88,9 +87,3 @@ class Request:
         # A run for now and a run for later can't stand in for each other.
         note = note._replace(mark=f"{note.mark}@later")
         return Mark(note.mark, task.name, rules).publish_for(lambda: send(note), starts_in)
-
-
-def _tenant_suffix() -> str:
-    """Tenants may share a lock, but one tenant's run doesn't do another's work."""
-    schema = tenant_schema()
-    return f"@{schema}" if schema else ""

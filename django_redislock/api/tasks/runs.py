@@ -143,11 +143,9 @@ class UniqueCall(RetryingCall):
         else:
             stored = check_names([note.prefix + name for name in names])
         if delivery := self._delivery:
-            delivery.note = delivery.note._replace(
-                mark=note.mark or mark_name(stored, delivery.message.task.name),
-                prefix=stored[0].removesuffix(names[0]),
-                names=names,
-            )
+            prefix = stored[0].removesuffix(names[0])
+            mark = note.mark or mark_name(stored, prefix, delivery.message.task.name)
+            delivery.note = delivery.note._replace(mark=mark, prefix=prefix, names=names)
         return stored
 
 
