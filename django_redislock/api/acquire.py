@@ -72,7 +72,9 @@ async def acquire(
             state = LeaseState([Hold(keeper, name, terms) for name in names], options)
             state.start_lost()
     for hold in state.holds:
-        if hold.ticket.sequence and hold.ticket.granted_at >= started_at:  # it has stood in line
+        if (
+            hold.ticket.was_kept_out and hold.ticket.granted_at >= started_at
+        ):  # it has stood in line
             backend.history.record_wait(terms, keeper.clock() - started_at)
             break
     lease = Lease(state)

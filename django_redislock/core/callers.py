@@ -17,7 +17,16 @@ from ..exceptions import LockBusy, LockLost, LockUnavailable
 from .keeper import Keeper, timeout_for
 from .ports import Port
 from .table import BATCH
-from .ticket import CHECK_IN_EVERY, ENDING, HOLDING, RELEASED_IN_DOUBT, TO_PARK, UNGRANTED, Ticket
+from .ticket import (
+    CHECK_IN_EVERY,
+    ENDING,
+    HOLDING,
+    RELEASED_IN_DOUBT,
+    RENEWALS_PER_LEASE,
+    TO_PARK,
+    UNGRANTED,
+    Ticket,
+)
 
 logger = logging.getLogger("django_redislock")
 
@@ -95,7 +104,7 @@ async def _acquire(
         [reply] = await port.exchange(keeper.backend, (request,))
         keeper.apply(request, reply)
         if ticket.fence:
-            return keeper.wake(now + ticket.ttl / 3)
+            return keeper.wake(now + ticket.ttl / RENEWALS_PER_LEASE)
         left = give_up_at - clock()
         if isinstance(reply, LockUnavailable):
             failures += 1

@@ -41,6 +41,7 @@ from collections.abc import Callable, Iterable
 from ..backends.messages import GRACE, Epoch, Shard, Subscription
 
 SURE_FOR = GRACE - 0.25  # the rest is for clocks that run at different rates
+HEARTBEAT_EVERY = 1.0
 _OLD_WITNESSES = 100  # one would do, if replies always came in the order of the grants
 
 
@@ -63,8 +64,9 @@ class Session:
         self.checked: dict[str, None] = {}
         self.unchecked: dict[str, None] = {}
 
-    def add_holder(self, id_: str) -> None:
-        self.unchecked[id_] = None
+    def add_holder(self, id_: str, renewed_every: float) -> None:
+        if renewed_every > HEARTBEAT_EVERY:  # else its own renewals show that it is there
+            self.unchecked[id_] = None
 
     def remove_holder(self, id_: str) -> None:
         self.unchecked.pop(id_, None)

@@ -14,10 +14,9 @@ import heapq
 import math
 from collections import OrderedDict
 
-from .epoch import EpochTracker
+from .epoch import HEARTBEAT_EVERY, EpochTracker
 from .ticket import OVER, Ticket
 
-HEARTBEAT_EVERY = 1.0
 _PROBE_EVERY = 0.1  # after a failure, unless the keeper backs off: callers wait for one to succeed
 STEPS = 2000  # tickets that one call looks at, since callers wait for the mutex meanwhile
 
@@ -121,7 +120,7 @@ class Schedule:
         return tickets
 
     def heartbeat_at(self) -> float:
-        """Holders need one each second. For other tickets, any reply will do."""
+        """The session's holders need one each second. For other tickets, any reply will do."""
         session = self.tracker.session
         if self.tracker.wants_heartbeat or self.can_answer():
             return 0

@@ -177,6 +177,8 @@ class TicketTable:
                 and ticket.granted(now, reply.fence, session, request.sent_at)
             ):
                 continue
+            if verdict == "queued":
+                ticket.kept_out()
             if verdict in ("busy", "gone"):
                 ticket.turned_away(now)
             elif verdict not in ("apart", "unsent"):
@@ -214,7 +216,8 @@ class TicketTable:
             tracker.found_down(now, error.address, request.sent_at)
         if isinstance(error, Moving):
             schedule.moving_until = now + _MOVE_TAKES
-            schedule.paused_until = now + _PAUSE_WHILE_MOVING
+            if request.by_keeper:
+                schedule.paused_until = now + _PAUSE_WHILE_MOVING
         elif isinstance(error, Unreachable):
             tracker.end_session()
 

@@ -73,6 +73,7 @@ OVER = frozenset({LOST, ENDED, ENDED_LOST})  # it needs no request
 _AFTER_A_LOSS = frozenset({LOST, LEAVING_LOST, ENDED_LOST})
 _WITH_A_GRANT = RELEASED_SURE | RELEASED_IN_DOUBT | {HOLDING, RESTING}
 
+RENEWALS_PER_LEASE = 3
 CHECK_IN_EVERY = 0.25  # for waiters, and for releases that their callers have left undone
 _POLL_EVERY = 0.5  # without messages, only a renewal finds a forced release
 _CONFIRM_OFFER_AFTER = 0.05  # most holders are done by then
@@ -114,6 +115,8 @@ class Ticket:
     sequence: int = 0  # of the last request that found it in line
     offer: tuple[int, int] = (0, 0)  # the fence that was offered, and the sequence that it answers
 
+    was_kept_out: bool = False  # for statistics: it has waited for a holder, not just a roll call
+
     # Requests whose effect is unknown.
     unanswered: int = 0  # those that could put it into the store, and may still arrive
     endings_sent: int = 0  # those that may have removed or parked it
@@ -141,7 +144,7 @@ class Ticket:
     def alone_until(self) -> float:
         """Nobody else is granted the lock before this, even if the store forgets."""
         session, shown_at = self.session, self.asked_at
-        if session.checked_at > shown_at and self.id not in session.unchecked:
+        if session.checked_at > shown_at and self.id in session.checked:
             shown_at = session.checked_at
         return min(self.kept_until, shown_at + SURE_FOR)
 
@@ -174,7 +177,7 @@ class Ticket:
         if state == QUEUED:
             interval = CHECK_IN_EVERY
         elif state in (HOLDING, RESTING):
-            interval = self.ttl / 3 if state == HOLDING else math.inf
+            interval = self.ttl / RENEWALS_PER_LEASE if state == HOLDING else math.inf
             if not self.session.subscription:
                 interval = min(interval, _POLL_EVERY)
         else:
@@ -255,7 +258,7 @@ class Ticket:
         self.fence, self.session, self.granted_at, self.asked_at = fence, session, now, sent_at
         self.kept_until = self.deadline = _end_of(self.ttl, sent_at)
         self.state = TRANSITIONS[self.state]["granted"]
-        session.add_holder(self.id)
+        session.add_holder(self.id, self.ttl / RENEWALS_PER_LEASE)
         return True
 
     def stands_in_line(self, session: Session | None, sequence: int, sent_at: float) -> None:
@@ -264,6 +267,9 @@ class Ticket:
             self.sequence, self.asked_at = sequence, sent_at
             self.session = session or Session(self.session.epoch, None, open=False)
             self._move("queued")
+
+    def kept_out(self) -> None:
+        self.was_kept_out = True
 
     def turned_away(self, now: float) -> None:
         """The store has no ticket of ours, unless a request is still on its way."""
@@ -289,7 +295,7 @@ class Ticket:
                 self.kept_until = self.deadline = _end_of(intent.lease, sent_at)
                 if session is not self.session:
                     self.session.remove_holder(self.id)
-                    session.add_holder(self.id)
+                    session.add_holder(self.id, self.ttl / RENEWALS_PER_LEASE)
             self.fence, self.session, self.asked_at = intent.fence, session, sent_at
             self._move("confirmed")
             self._wake_callers()

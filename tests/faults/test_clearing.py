@@ -73,3 +73,26 @@ def test_many_locks_are_not_walked_over_and_over_while_their_renewal_is_out(serv
     holder.recv()
     server.freeze()
     assert holder.ask() < 70_000
+
+
+def count_looks_at_tickets(parent, resting, fresh):
+    def rest(name, seconds):
+        with distributed_lock(name, min_hold=seconds):
+            pass
+
+    def rest_briefly(count):
+        for n in range(count):
+            rest(f"fresh:{n}", 0.05)
+            wait_until(lambda n=n: is_free(f"fresh:{n}"), pause=0.02)
+
+    with distributed_lock([f"resting:{n}" for n in range(resting)], min_hold=600):
+        pass
+    rest_briefly(5)  # meanwhile the keeper sees to those
+    over_at, looks = Ticket.over_at, []
+    Ticket.over_at = lambda ticket: looks.append(1) or over_at(ticket)
+    rest_briefly(fresh)
+    return len(looks)
+
+
+def test_locks_that_rest_add_nothing_to_the_cost_of_a_new_one(server, spawn):
+    assert spawn(count_looks_at_tickets, 1000, 10).recv() < 1000

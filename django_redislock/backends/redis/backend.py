@@ -203,7 +203,9 @@ class RedisBackend(BaseBackend):
 
     def examine(self) -> Iterator[ServerReport]:
         for server, shards in self.topology.by_server().items():
-            findings = examine(self.config, server, functools.partial(self._listing.awaited, shards))
+            findings = examine(
+                self.config, server, functools.partial(self._listing.awaited, shards)
+            )
             keeps = functools.partial(self._is_on, shards)
             yield ServerReport(f"Redis at {printable(server.address)}", findings, keeps)
 

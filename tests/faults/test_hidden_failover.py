@@ -1,0 +1,52 @@
+"""A proxy swaps the primary for a replica that lags, and keeps its clients' connections.
+
+To a client, that is a server whose data goes back in time, which is what these tests do.
+"""
+
+import time
+
+import pytest
+
+from django_redislock import distributed_lock
+from django_redislock.api.lease import state_of
+from django_redislock.backends.messages import GRACE
+
+from ..support.jobs import start_holder
+from ..support.locks import is_free
+from ..support.waiting import wait_until
+
+LONG = 600  # a ttl whose first renewal no test could sit out
+
+
+def fail_over(client, registry, lost_key):
+    with client.pipeline() as step:
+        step.restore("lock:", 0, registry, replace=True)
+        step.delete(lost_key)
+        # As after any grant by the new primary. A fence that has gone back would give it away.
+        step.hset("lock:", "fence", int(client.hget("lock:", "fence")) + 1)
+        step.execute()
+
+
+@pytest.mark.parametrize("others", [0, 300])
+def test_a_holder_whose_grant_was_lost_is_soon_not_sure(server, spawn, others):
+    older = [distributed_lock(f"older:{n}", ttl=LONG).acquire() for n in range(others)]
+    assert is_free()
+    replica = server.client.dump("lock:")
+    lease = distributed_lock("a", ttl=LONG).acquire()
+    fail_over(server.client, replica, "lock:a")
+    failed_over_at = last_sure_at = time.monotonic()
+    # The new primary answers these, and they say nothing of the earlier grant.
+    newer = [distributed_lock(f"newer:{n}", ttl=LONG).acquire() for n in range(others)]
+    rival = start_holder(spawn)
+
+    def is_lost():
+        nonlocal last_sure_at
+        if (now := time.monotonic()) and state_of(lease).sure:
+            last_sure_at = now
+        return is_free("b") and lease.lost
+
+    wait_until(is_lost, pause=0.02)
+    assert last_sure_at < failed_over_at + GRACE
+    for other in older + newer:
+        other.release()
+    assert rival.ask() == "released"
