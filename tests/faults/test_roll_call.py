@@ -8,12 +8,14 @@ import pytest
 from django.core.cache import cache
 
 from django_redislock import LockLost, LockUnavailable, distributed_lock, get_lock
+from django_redislock.backends import get_backend
 from django_redislock.backends.messages import GRACE
+from django_redislock.backends.redis import scripts
 
 from ..support.jobs import start_holder, start_newcomer
-from ..support.locks import calls, is_free
+from ..support.locks import calls, is_free, is_granting
 from ..support.proxy import Proxy
-from ..support.scripts import counted_processes
+from ..support.scripts import Scripts, claim, counted_processes
 from ..support.waiting import wait_until
 
 
@@ -138,3 +140,47 @@ def test_a_slow_holder_keeps_its_lock_and_holds_the_others_up_briefly(
     assert all(other.result() for other in others)
     assert get_lock("slow").holders[0].id == holder.grant["id"]
     assert holder.ask() == "released"
+
+
+def test_a_late_subscriber_does_not_stand_in_for_one_that_has_gone(server, cleanup):
+    def subscribe(process):
+        pubsub = cleanup.enter_context(server.client.pubsub())
+        pubsub.subscribe("channel:all", f"channel:{process}")
+        wait_until(lambda: server.client.pubsub_channels(f"channel:{process}"))
+        return pubsub
+
+    lua, gone, _ = Scripts(server.client), subscribe("gone"), subscribe("p")
+    server.client.flushall()
+    lua.begin_epoch()
+    gone.close()
+    wait_until(lambda: not server.client.pubsub_channels("channel:gone"))
+    subscribe("late")
+    for process in ("late", "p"):
+        lua.process = process
+        lua.run(scripts.RENEW, [], "0 1")
+    assert not is_granting(server.client)
+    lua.seconds += 3
+    assert isinstance(lua.run(scripts.ACQUIRE, "a", "try", claim("p-1")), int)
+
+
+def test_a_roll_call_goes_on_while_tickets_are_being_put_back(server, cleanup):
+    cleanup.enter_context(server.client.pubsub()).subscribe("channel:all", "channel:p")
+    wait_until(server.client.pubsub_channels)
+    lua = Scripts(server.client)
+    server.client.flushall()
+    lua.begin_epoch()
+    for name in "abcd":
+        lua.seconds += 2
+        ticket = claim(f"p-{name}", "holding", fence=1, restore=True)
+        assert lua.run(scripts.RENEW, name, "0 0", ticket) == b"1"
+    lua.seconds += 3
+    assert isinstance(lua.run(scripts.ACQUIRE, "e", "try", claim("p-e")), int)
+
+
+def test_the_fake_backend_too_subscribes_again_after_idleness(settings):
+    settings.REDISLOCK = {"default": {"BACKEND": "django_redislock.testing.FakeBackend"}}
+    assert is_free()
+    [listener] = get_backend()._listeners.values()
+    wait_until(lambda: listener.link.presence.idle)
+    with distributed_lock("a"):
+        assert get_lock("a").holders[0].alive

@@ -22,6 +22,8 @@ def counted_processes(client):
 
 
 class Scripts:
+    process = "p"  # that calls
+
     def __init__(self, client, edits=()):
         """It flushes the server. `edits` are pairs of a text in the scripts and its substitute."""
         self.client, self.seconds, self.epoch, self.server = client, START_SECONDS, 0, "server"
@@ -46,7 +48,12 @@ class Scripts:
 
     def run(self, script, names, *args, client=None):
         keys = ["lock:", *(f"lock:{name}" for name in names)]
-        args = [f"{self.epoch} {self.server}", "0 0 0 p channel:", *args, self.seconds]
+        args = [
+            f"{self.epoch} {self.server}",
+            f"0 0 0 {self.process} channel:",
+            *args,
+            self.seconds,
+        ]
         sha = _load(self.client, script, self.edits)
         result = (client or self.client).evalsha(sha, len(keys), *keys, *args)
         return protocol.report_expiries(result, Shard(b"lock:"), self._saw_expiry)

@@ -70,9 +70,9 @@ class RedisBackend(BaseBackend):
             server = importer or topology.servers.get(shard) or topology.server_for(shard)
             listener = self._listeners.get(server) or self._new_listener(server)
             link = listener.link
-            if monotonic() >= link.presence.good_until:
-                listener.catch_up()
             with server.borrow(timeout, requests[0].by_keeper) as connection:
+                if monotonic() >= link.presence.good_until:
+                    listener.catch_up()
                 if connection.identity is None:
                     run_blocking(link.greet(connection))
                     if not link.subscription:

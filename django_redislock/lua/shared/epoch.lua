@@ -52,6 +52,15 @@ local function load_epoch()
   return true
 end
 
+-- "<epoch>,<process>,...,": who hears the first announcement. False if the server won't say.
+local function list_subscribers(id)
+  local names = {id}
+  for _, channel in ipairs(find_channels('*')) do
+    names[#names + 1] = string.match(channel, '^[^ :]+$')
+  end
+  return #names > 1 and table.concat(names, ',') .. ','
+end
+
 local function begin_epoch(previous)
   local id, carried, min_pause = string.format('%d', now_us), epoch ~= nil, tonumber(MIN_PAUSE_MS)
   local began = now
@@ -78,9 +87,28 @@ local function begin_epoch(previous)
   }
   roll_call, outbox = {grace_ends = grace_ends, answered = ','}, {}
   changed.epoch, changed.called_at = id .. ' ' .. SERVER, string.format('%d', now)
-  changed.answered, changed.awaited = false, false
+  changed.answered, changed.awaited, changed.called = false, false, list_subscribers(id)
   save_origin()
   save_roll_call()
+end
+
+-- The caller has put back every ticket that it still wants. A late answer counts too.
+local function answer_roll_call()
+  if has_answered(PROCESS) then
+    return
+  elseif roll_call then
+    local called = string.match(read('called') or '', '^' .. epoch.id .. '(,.*)')
+    if called and not string.find(called, ',' .. PROCESS .. ',', 1, true) then
+      -- It has subscribed since, so its answer must not stand in for that of one who has gone.
+      epoch.subscribers = epoch.subscribers + 1
+      save_origin()
+    end
+    roll_call.answered = roll_call.answered .. PROCESS .. ','
+    save_roll_call()
+    end_roll_call_if_over(true)
+  elseif epoch.carried then
+    changed.answered = answered() .. PROCESS .. ','
+  end
 end
 
 -- The caller is putting tickets back, which for very many takes longer than a roll call lasts.

@@ -40,13 +40,21 @@ local function count_silent_subscribers()
   return silent
 end
 
+-- Our channels that have a subscriber and match this pattern, without their common start.
+local function find_channels(pattern)
+  local found, start = {}, string.gsub(CHANNELS, '[%[%]*?\\]', '\\%0')
+  for i, channel in ipairs(redis.pcall('PUBSUB', 'CHANNELS', start .. pattern)) do
+    found[i] = string.sub(channel, #CHANNELS + 1)
+  end
+  return found
+end
+
 -- Each process's deadline, host and pid, from the channel that presence.py describes.
 -- A process has two such channels while it moves its deadline on.
 local function read_presences()
-  local pattern = string.gsub(CHANNELS, '[%[%]*?\\]', '\\%0') .. '* *'
   local presences = {}
-  for _, channel in ipairs(redis.pcall('PUBSUB', 'CHANNELS', pattern)) do
-    local process, deadline, where = string.match(channel, '^([^ :]+) (%d+) (.*)', #CHANNELS + 1)
+  for _, channel in ipairs(find_channels('* *')) do
+    local process, deadline, where = string.match(channel, '^([^ :]+) (%d+) (.*)')
     local known = presences[process]
     if process and not (known and known.deadline > tonumber(deadline)) then
       presences[process] = {deadline = tonumber(deadline), where = where}
@@ -103,20 +111,8 @@ end
 local function end_roll_call_if_over(just_answered)
   if roll_call and roll_call_is_over(just_answered) then
     changed.answered = epoch.carried and roll_call.answered
-    roll_call, changed.roll, changed.called_at, changed.awaited = nil, false, false, false
+    roll_call, changed.roll, changed.called_at = nil, false, false
+    changed.called, changed.awaited = false, false
     publish('all', 'open ' .. REGISTRY)
-  end
-end
-
--- The caller has put back every ticket that it still wants. A late answer counts too.
-local function answer_roll_call()
-  if has_answered(PROCESS) then
-    return
-  elseif roll_call then
-    roll_call.answered = roll_call.answered .. PROCESS .. ','
-    save_roll_call()
-    end_roll_call_if_over(true)
-  elseif epoch.carried then
-    changed.answered = answered() .. PROCESS .. ','
   end
 end
