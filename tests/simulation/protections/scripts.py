@@ -1,6 +1,7 @@
 """The protections in the Lua scripts and the link."""
 
 from django_redislock.backends.redis.link import Link
+from django_redislock.backends.redis.presence import Presence
 
 LUA = None
 
@@ -28,6 +29,13 @@ PROTECTIONS = {
         LUA,
         "math.max(grace_ends, now + MAX_PAUSE_MS)",
         "grace_ends",
+    ),
+    "wait-until-the-deadline": ("flush-in-a-stall", LUA, "presence.deadline < now", "true"),
+    "idle-only-without-tickets": (
+        "flush-in-a-stall",
+        Presence._may_leave,
+        " and self._observer.is_idle()",
+        "",
     ),
     "drop-abandoned": (
         "snapshot-from-before-the-grant",
