@@ -184,3 +184,14 @@ def test_the_fake_backend_too_subscribes_again_after_idleness(settings):
     wait_until(lambda: listener.link.presence.idle)
     with distributed_lock("a"):
         assert get_lock("a").holders[0].alive
+
+
+@pytest.mark.slow
+def test_a_subscription_that_hangs_costs_no_holder_its_short_lease(proxy, use_redis):
+    use_redis(proxy.url, {"TTL": 2})
+    with distributed_lock("a") as lease:
+        [listener] = get_backend()._listeners.values()
+        first = listener.link.subscription
+        proxy.delay_request(b"UNSUBSCRIBE")
+        wait_until(lambda: listener.link.subscription not in (first, None))
+        assert not lease.lost

@@ -310,6 +310,8 @@ class Host(BaseBackend):
                 elif text is not PONG:
                     link.hear(text)
                     self.world.safety.saw_delivery(text)
+            elif changing and link.presence.is_overdue(began):
+                return
             elif pinged_at is None and clock() > heard_at + PING_AFTER:
                 connection.post([(b"PING",)], answer=PONG)
                 pinged_at = clock()

@@ -101,12 +101,15 @@ class Listener:
                     subscriber.change_to(wanted)
             if self._callers and link.is_counted():
                 self._wake_callers()
+            began = monotonic()  # before the read, which a stall of our own could outlast
             if link.presence.idle and not subscriber.changing:
                 # No message comes now, and unlike a read, this sleep can be cut short.
                 if not self._alarm.wait(LOOK_EVERY):
                     subscriber.read(0)
             elif (text := subscriber.read(LOOK_EVERY)) is not None:
                 self._hear(text)
+            elif subscriber.changing and link.presence.is_overdue(began):
+                return
 
     def _hear(self, text: bytes) -> None:
         link = self.link

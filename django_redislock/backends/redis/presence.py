@@ -80,6 +80,13 @@ class Presence:
         if not self.idle:
             self.good_until = self._renewed_at + self._lease - GRACE
 
+    def is_overdue(self, now: float) -> bool:
+        """Whether callers wait for a deadline that should have been confirmed by now.
+
+        With a short TTL that happens before a ping finds that the connection hangs.
+        """
+        return -math.inf < self.good_until < now and now > self._renewed_at + _RENEW_EVERY
+
     def disconnected(self) -> None:
         self.good_until, self.idle = math.inf, False
 
