@@ -172,6 +172,21 @@ def test_many_tasks_at_once(entry):
     assert list_locks() == []
 
 
+def test_format_1_is_understood(entry):
+    """A holder as format 1 stores it, with a field from the future. Later releases must read it."""
+    with distributed_lock("a") as earlier:
+        now = earlier.fence
+    holder = {"id": "f00d-1-2a", "state": "holding", "mode": "exclusive", "ttl": 60_000_000}
+    holder |= {"since": now, "renewed": now, "expires": now + 60_000_000, "fence": now + 1}
+    holder |= {"host": "web-1", "pid": 41, "label": "job", "max_hold": None, "stuck_after": None}
+    holder |= {"finishing": False, "offered": False, "proof": "", "sender": None, "new": 1}
+    text = json.dumps({"format": 1, "tickets": [holder], "left": {}, "revoked": {}})
+    edit_row("a", f"tickets = '{text}'")
+    assert not is_free()
+    [seen] = get_lock("a").holders
+    assert (seen.id, seen.host, seen.pid, seen.fence) == ("f00d-1-2a", "web-1", 41, now + 1)
+
+
 def test_a_row_of_a_later_format_is_refused(entry):
     distributed_lock("a").acquire().release()
     edit_row("a", f"tickets = '{json.dumps({'format': 2})}'")
@@ -180,6 +195,7 @@ def test_a_row_of_a_later_format_is_refused(entry):
     edit_row("a", "tickets = ''")
 
 
+@pytest.mark.slow
 def test_a_skip_needs_a_holder_that_is_alive(entry, spawn):
     @distributed_lock("a", on_busy="skip")
     def job():
@@ -358,6 +374,7 @@ class TestSQLite:
         with pytest.raises(LockUnavailable, match=r"gone/db\.locks.* can't be used"):
             distributed_lock("a").acquire()
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("hooks", ["", "os.register_at_fork = lambda **hooks: None"])
     def test_no_connection_crosses_a_fork(self, project, hooks):
         assert output_of(OUTLIVE_THE_PARENT.format(hooks=hooks)) == "False"

@@ -6,7 +6,8 @@ The Lua runs on a real server, with a clock that the test moves.
 import itertools
 from dataclasses import dataclass
 
-from hypothesis import HealthCheck, settings, strategies
+import pytest
+from hypothesis import HealthCheck, Phase, settings, strategies
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
@@ -275,7 +276,7 @@ class Locks(RuleBasedStateMachine):
         )
         for name in NAMES:
             lock = both.lock(name)
-            lock.tombstones.clear()
+            lock.left, lock.revoked = {}, {}
             both.rows[name] = lock.as_row()
         self.time_passes(TTL + 1)
 
@@ -301,13 +302,15 @@ def pick(choices, n):
     return choices[n % len(choices)]
 
 
-def test_the_scripts_agree_with_the_rules(start_redis):
+@pytest.mark.parametrize("examples", [5, pytest.param(60, marks=pytest.mark.slow)])
+def test_the_scripts_agree_with_the_rules(start_redis, examples):
     client = start_redis().client
     seeded = settings(
         derandomize=True,
         database=None,
+        phases=[Phase.generate],  # shrinking a failure would take minutes
         deadline=None,
-        max_examples=40,
+        max_examples=examples,
         stateful_step_count=40,
         suppress_health_check=list(HealthCheck),
     )

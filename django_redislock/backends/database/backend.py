@@ -128,7 +128,7 @@ class DatabaseBackend(BaseBackend):
     def inspect(self, names: Sequence[str]) -> list[LockInfo]:
         taken = [lock for lock in self._read(names) if lock.holders]
         processes = self._read({process_row(id_) for lock in taken for id_ in lock.holders})
-        heard_at = {row.name: row.idle_since / SECOND for row in processes}
+        heard_at = {row.name: row.written_at / SECOND for row in processes}
         return [
             lock.describe(self.config.alias, lambda id_: heard_at[process_row(id_)])
             for lock in taken
@@ -145,14 +145,14 @@ class DatabaseBackend(BaseBackend):
 
         def revoke(lock: Lock) -> None:
             # If only the reply to the first try was lost, the second finds the work done.
-            revoked.append(lock.revoke(holder_id) or (any(revoked) and lock.was_revoked(holder_id)))
+            revoked.append(lock.revoke(holder_id) or (any(revoked) and holder_id in lock.revoked))
 
         self._store.run_with_retry(lambda table: self._update(table, [name], revoke))
         return revoked[-1]
 
     def examine(self) -> Iterator[ServerReport]:
-        place = self._store.open()
-        yield ServerReport(place.title, health.examine(place), lambda name: True)
+        database = self._store.open()
+        yield ServerReport(database.title, health.examine(database), lambda name: True)
 
     def close(self) -> None:
         self._closed = True

@@ -17,14 +17,14 @@ _LAGGING = (
 )
 
 
-def examine(store: Server | File) -> list[Finding]:
-    if isinstance(store, File):
-        if store.path == MEMORY:
+def examine(opened: Server | File) -> list[Finding]:
+    if isinstance(opened, File):
+        if opened.path == MEMORY:
             return [Finding(Level.FAILED, "file", "In memory, locks exclude no other process.")]
         return [Finding(Level.OK, "file", "Its locks exclude the processes of this host only.")]
-    checks = _examine_mysql if store.database.vendor == "mysql" else _examine_postgresql
+    checks = _examine_mysql if opened.database.vendor == "mysql" else _examine_postgresql
     try:
-        return store.run(lambda execute: list(checks(execute, store.database.alias)), TIMEOUT)
+        return opened.run(lambda execute: list(checks(execute, opened.database.alias)), TIMEOUT)
     except LockUnavailable as error:
         return [Finding(Level.FAILED, "server", str(error))]
 

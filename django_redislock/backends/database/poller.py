@@ -62,7 +62,7 @@ class Poller:
     def notice_write(self, lock: Lock) -> None:
         """News that this process has made itself need not wait for the next poll."""
         admitted = (self.watched.get(id_) for id_ in lock.holders)
-        if any(t and not t.fence for t in admitted) or any(map(self.watched.get, lock.tombstones)):
+        if any(t and not t.fence for t in admitted) or any(map(self.watched.get, lock.revoked)):
             self._poll_within(0)
 
     def tell(self, kind: Literal["ask", "lost", "adopted"], id_: str, fence: int = 0) -> None:

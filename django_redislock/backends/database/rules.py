@@ -26,7 +26,7 @@ _WAITER_LEASE = 2 * SECOND
 _CHECK_IN_AFTER = 0.6 * SECOND  # waiters ask more often than their lease needs a write
 _TOMBSTONE_LASTS = int(LONGEST_DELAY * SECOND)
 
-_EMPTY: dict[str, Any] = {"format": FORMAT, "tickets": [], "tombstones": {}}
+_EMPTY: dict[str, Any] = {"format": FORMAT, "tickets": [], "left": {}, "revoked": {}}
 _compact_json = json.JSONEncoder(separators=(",", ":"), default=vars).encode
 
 
@@ -71,9 +71,10 @@ class Ticket:
 
     @classmethod
     def load(cls, fields: dict[str, Any]) -> Ticket:
-        if fields["sender"]:
-            fields["sender"] = cls.load(fields["sender"])
-        return cls(**fields)
+        """A later release may have added fields."""
+        known = {name: fields[name] for name in cls.__dataclass_fields__}
+        known["sender"] = known["sender"] and cls.load(known["sender"])
+        return cls(**known)
 
     @property
     def mode_name(self) -> str:
@@ -128,14 +129,14 @@ class Lock:
                 f"Lock {name!r} has format {stored['format']}, and this release knows {FORMAT}."
             )
         self.name, self.now, self.fence = name, now, row.fence
+        self.written_at = row.expires  # of a row that is empty
         self.holders: dict[str, Ticket] = {}
         self.waiters: dict[str, Ticket] = {}  # in order of arrival
         self.expired: list[Ticket] = []  # holders that were left out
-        self.idle_since = row.expires  # if it has no tickets
-        # By id: "left" if a ticket must not come back, or "revoked", and until when that counts.
-        self.tombstones: dict[str, tuple[str, int]] = {
-            id_: (kind, until) for id_, (kind, until) in stored["tombstones"].items() if until > now
-        }
+        # Tombstones, by id, with their ends: of tickets that must not come back, and of holders
+        # whose lock was taken from them.
+        self.left: dict[str, int] = {id_: end for id_, end in stored["left"].items() if end > now}
+        self.revoked = {id_: end for id_, end in stored["revoked"].items() if end > now}
         self.changed = False
         self.promised = False  # someone will rely on the change, so it must survive a crash
         for ticket in map(Ticket.load, stored["tickets"]):
@@ -150,7 +151,7 @@ class Lock:
     # Requests.
 
     def ask(self, intent: Intent, may_queue: bool) -> Answer:
-        if self._tombstone(intent.id) == "left":
+        if intent.id in self.left:
             return Answer("gone")
         is_new = intent.id not in self.holders and intent.id not in self.waiters
         if is_new:
@@ -172,7 +173,7 @@ class Lock:
         The reply can be lost, and the token must then work again. So the adopter keeps the
         sender's ticket until it first renews its own.
         """
-        if self._tombstone(intent.id) == "left":
+        if intent.id in self.left:
             return Answer("gone")
         if ticket := self.holders.get(intent.id):
             return self._grant(ticket)
@@ -186,7 +187,7 @@ class Lock:
         if sender.expires < self.now or sender.proof != proof:
             return Answer("gone")
         del self.holders[holder.id]
-        self._leave_tombstone("left", holder.id, self.now)
+        self._add_tombstone(self.left, holder.id)
         ticket = replace(Ticket.waiter(intent, self.now), sender=sender, expires=sender.expires)
         self._make_holder(ticket)
         return self._grant(ticket)
@@ -202,8 +203,9 @@ class Lock:
         self._admit_waiters()
         if ticket and intent.state == ticket.state:
             return Answer("stands")
-        kind = self._tombstone(intent.id)
-        return Answer("revoked" if kind == "revoked" else "freed" if kind == "left" else "gone")
+        if intent.id in self.revoked:
+            return Answer("revoked")
+        return Answer("freed" if intent.id in self.left else "gone")
 
     def unlock(self, intent: Intent) -> Answer:
         held = self.holders.pop(intent.id, None)
@@ -213,25 +215,21 @@ class Lock:
             held = None
         elif held and 0 < intent.fence < held.fence:
             # A delayed request was granted anew, so the caller's own grant had ended before.
-            self._leave_tombstone("revoked", intent.id, self.now)
+            self._add_tombstone(self.revoked, intent.id)
             held = None
-        revoked = self.was_revoked(intent.id)
-        if intent.tombstone and not revoked:
-            self._leave_tombstone("left", intent.id, self.now)
+        if intent.tombstone:
+            self._add_tombstone(self.left, intent.id)
         self._admit_waiters()
-        return Answer("freed" if held else "revoked" if revoked else "gone")
+        return Answer("freed" if held else "revoked" if intent.id in self.revoked else "gone")
 
     def revoke(self, holder_id: str) -> bool:
         if ticket := self.holders.pop(holder_id, None):
             # A holder that is at work may ask after its lock until its lease ends.
             until = ticket.expires if ticket.state == "holding" else self.now
-            self._leave_tombstone("revoked", ticket.id, until)
+            self._add_tombstone(self.revoked, ticket.id, until)
             self.promised = True
         self._admit_waiters()
         return ticket is not None
-
-    def was_revoked(self, id_: str) -> bool:
-        return self._tombstone(id_) == "revoked"
 
     # The steps that they share.
 
@@ -276,12 +274,9 @@ class Lock:
         ticket.proof, ticket.finishing, ticket.sender = intent.proof, intent.terms.finishing, None
         self.changed = self.promised = True
 
-    def _leave_tombstone(self, kind: str, id_: str, start: int) -> None:
-        self.tombstones[id_] = (kind, start + _TOMBSTONE_LASTS)
+    def _add_tombstone(self, tombstones: dict[str, int], id_: str, start: int = 0) -> None:
+        tombstones[id_] = max(start, self.now) + _TOMBSTONE_LASTS
         self.changed = True
-
-    def _tombstone(self, id_: str) -> str | None:
-        return self.tombstones[id_][0] if id_ in self.tombstones else None
 
     # What is stored, and what operators see.
 
@@ -291,13 +286,14 @@ class Lock:
 
     def as_row(self) -> Row:
         tickets = self.tickets
-        if not (tickets or self.tombstones):
+        ends = [*(t.expires for t in tickets), *self.left.values(), *self.revoked.values()]
+        if not ends:
             return Row("", self.fence, self.now)
-        ends = [ticket.expires for ticket in tickets]
-        ends += [until for _, until in self.tombstones.values()]
         alone = len(ends) == len(self.holders) == 1 and tickets[0].state == "holding"
-        holder = tickets[0].id if alone else ""
-        return Row(_encode(tickets, self.tombstones), self.fence, max(ends), holder)
+        text = _compact_json(
+            _EMPTY | {"tickets": tickets, "left": self.left, "revoked": self.revoked}
+        )
+        return Row(text, self.fence, max(ends), tickets[0].id if alone else "")
 
     def describe(self, alias: str, heard_at: Callable[[str], float]) -> LockInfo:
         """Of a lock that is taken. `heard_at` gives the last sign of life for a holder's id."""
@@ -320,11 +316,7 @@ def first_ticket(intent: Intent) -> str:
 @functools.lru_cache(maxsize=512)
 def _first_ticket_without_id(terms: Terms, lease: float, pid: int) -> str:
     ticket = Ticket.waiter(Intent("", "", terms, "waiting", lease), 0)
-    return _encode([replace(ticket, state="holding")], {})
-
-
-def _encode(tickets: list[Ticket], tombstones: dict[str, tuple[str, int]]) -> str:
-    return _compact_json({"format": FORMAT, "tickets": tickets, "tombstones": tombstones})
+    return _compact_json(_EMPTY | {"tickets": [replace(ticket, state="holding")]})
 
 
 def lease_of(intent: Intent) -> int:

@@ -82,6 +82,8 @@ class File:
         self._pid = os.getpid()
         self._connection: sqlite3.Connection | None = None
         self._inode = 0
+        # Callers take turns, or a crowd of threads would spend its time on writes that fail.
+        self._turn = Mutex(threading.RLock())
         if any(file._pid != self._pid for file in list(_open_files)):  # uWSGI runs no fork hooks
             _close_files_and_keep_mutex()
             _release_mutex()
@@ -89,7 +91,11 @@ class File:
     def run(self, job: Callable[[Execute], T], timeout: float, urgent: bool = False) -> T:
         if self._connection and self._find_inode() != self._inode:
             self.close()  # the file was deleted, and other processes use a new one
-        return job(functools.partial(self._execute, monotonic() + timeout))
+        execute = functools.partial(self._execute, monotonic() + timeout)
+        if urgent:
+            return job(execute)
+        with self._turn:
+            return job(execute)
 
     def _execute(self, deadline: float, sql: str, values: Sequence[object]) -> Result:
         while monotonic() < deadline:
@@ -104,7 +110,7 @@ class File:
                 if not str(error).endswith("is locked"):
                     raise LockUnavailable(f"{self.title} can't be used: {error}.") from error
             time.sleep(_PAUSE_WHILE_LOCKED)  # SQLite's own wait would block other threads too
-        raise TimedOut(f"{self.title} stayed locked. A process may be frozen in a write.")
+        raise TimedOut(f"{self.title} stayed locked or busy. Is a process frozen in a write?")
 
     def _open(self) -> sqlite3.Connection:
         is_new = not self._find_inode()

@@ -43,9 +43,9 @@ class Store:
         self._opened: dict[bool, Server | File] = {}  # by whether tests are running
 
     def run(self, job: Callable[[Table], T], timeout: float = TIMEOUT, urgent: bool = False) -> T:
-        place = self.open()
-        table = SQLiteTable if isinstance(place, File) else _TABLES[self._database.vendor]
-        return place.run(lambda execute: job(table(execute, self._prefix)), timeout, urgent)
+        opened = self.open()
+        table = SQLiteTable if isinstance(opened, File) else _TABLES[self._database.vendor]
+        return opened.run(lambda execute: job(table(execute, self._prefix)), timeout, urgent)
 
     def run_with_retry(self, job: Callable[[Table], T]) -> T:
         """For operators. The first try may meet a connection that the server has closed."""
@@ -71,8 +71,8 @@ class Store:
         return File(path_beside(str(database.settings_dict["NAME"])))
 
     def close(self) -> None:
-        for place in list(self._opened.values()):
-            place.close()
+        for opened in list(self._opened.values()):
+            opened.close()
 
 
 # Django has no public way to either of these answers.
