@@ -1,7 +1,10 @@
-"""A Celery app for `worker -B`, whose beat collects its garbage at the worst moment."""
+"""A Celery app for `worker -B`, whose beat collects its garbage at the worst moment.
+
+A worker's start leaves some of kombu's pollers as garbage. Its beat closes every descriptor that
+it inherits, and the pollers close the same numbers again when they are collected.
+"""
 
 import gc
-import os
 
 import django
 import redis
@@ -9,22 +12,18 @@ from celery import Celery
 from celery.signals import after_task_publish
 from django.conf import settings
 
+from django_redislock.beat import ledger
+
 django.setup()
-gc.disable()  # so that the worker still has its garbage when it forks the beat
+gc.disable()  # so that the worker still has its garbage when it forks
+ledger.POLL_EVERY = 3600  # so that the broker is first to open new connections
 
-WORKER = os.getpid()
-
-
-class App(Celery):
-    def connection_for_write(self, *args, **kwargs):
-        if os.getpid() != WORKER:  # beat has connected to our Redis, and turns to the broker
-            gc.collect()
-        return super().connection_for_write(*args, **kwargs)
-
-
-app = App("shop", broker=settings.CELERY_BROKER_URL)
+app = Celery("shop", broker=settings.CELERY_BROKER_URL)
 app.conf.beat_scheduler = "django_redislock.beat:PersistentScheduler"
-app.conf.beat_schedule = {f"job {n}": {"task": "job", "args": [n], "schedule": 1} for n in range(4)}
+app.conf.beat_schedule = {
+    f"job {n}": {"task": "job", "args": [n], "schedule": 1} for n in range(4)
+}
+connections = []
 
 
 @app.task(name="job")
@@ -34,6 +33,10 @@ def job(n):
 
 @after_task_publish.connect
 def note_tick(body, **kwargs):
-    with redis.Redis.from_url(settings.CELERY_BROKER_URL) as broker:
-        seconds, microseconds = broker.time()
-        broker.rpush(f"sent {body[0][0]}", seconds + microseconds / 1e6)
+    if not connections:
+        gc.collect()
+        for _ in range(4):
+            connections.append(redis.Redis.from_url(settings.CELERY_BROKER_URL))
+            connections[-1].ping()
+    seconds, microseconds = connections[-1].time()
+    connections[-1].rpush(f"sent {body[0][0]}", seconds + microseconds / 1e6)

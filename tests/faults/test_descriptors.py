@@ -102,9 +102,9 @@ def test_two_workers_with_a_beat_each_send_each_tick_once(server, tmp_path, clea
     wait_until(
         lambda: server.client.pubsub_numsub(everyone)[0][1] == 2 or broker.keys("redislock*"), 90
     )
-    goal = broker.llen("sent 3") + 6
+    goal = broker.llen("sent 3") + 10
     wait_until(lambda: broker.llen("sent 3") >= goal, 90, pause=0.1)
-    assert broker.keys("redislock*") == []
     for n in range(4):
         times = sorted(map(float, broker.lrange(f"sent {n}", 0, -1)))
         assert len(times) <= times[-1] - times[0] + 2
+    assert broker.keys("redislock*") == []
