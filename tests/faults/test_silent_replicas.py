@@ -95,9 +95,11 @@ def test_without_a_look_up_nothing_is_granted(proxy, server, replica):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("listed", [3, 1])
-def test_it_takes_a_majority_of_sentinels(start_redis, use_redis, listed):
+@pytest.mark.parametrize(("listed", "rule"), [(3, "-sentinel|myid"), (1, "+@all")])
+def test_it_takes_a_majority_of_sentinels(start_redis, use_redis, listed, rule):
     sentinels = SentinelSet(start_redis, replicas=1, sentinels=3)
+    for sentinel in sentinels.sentinels:
+        sentinel.client.execute_command("ACL", "SETUSER", "default", rule)
     del sentinels.options["SENTINELS"][listed:]
     use_redis(sentinels.url, **sentinels.options)
     assert is_free()

@@ -84,7 +84,7 @@ def test_a_generator_collected_in_the_middle_of_a_request_is_released(
     server, cleanup, monkeypatch, rows
 ):
     """With every connection in use, its release could wait for the request that it interrupts."""
-    monkeypatch.setattr("django_redislock.backends.redis.servers.server._CALLER_CONNECTIONS", 1)
+    monkeypatch.setattr("django_redislock.backends.redis.servers.pool._CALLER_CONNECTIONS", 1)
     gc.disable()
     cleanup.callback(gc.enable)
     drop_in_a_cycle(rows())
@@ -107,7 +107,7 @@ def test_a_generator_collected_in_the_middle_of_a_request_is_released(
 
 def test_a_finalizer_can_release_in_the_middle_of_a_request(server, monkeypatch):
     """So can a signal's handler. With every connection in use, it waited for its own thread."""
-    monkeypatch.setattr("django_redislock.backends.redis.servers.server._CALLER_CONNECTIONS", 1)
+    monkeypatch.setattr("django_redislock.backends.redis.servers.pool._CALLER_CONNECTIONS", 1)
     leases = [distributed_lock("a").acquire()]
     [ours] = get_backend().topology.by_server()
     borrow = ours.borrow

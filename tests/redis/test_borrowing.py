@@ -6,7 +6,7 @@ import pytest
 
 from django_redislock.backends import get_backend
 from django_redislock.backends.messages import Down, Slow, TimedOut
-from django_redislock.backends.redis.servers import server as pooling
+from django_redislock.backends.redis.servers import pool
 
 from ..support.waiting import wait_until
 
@@ -26,7 +26,7 @@ def test_a_ninth_caller_waits_for_a_connection_and_an_urgent_request_does_not(pr
     with contextlib.ExitStack() as stack:
         eight = [stack.enter_context(primary.borrow()) for _ in range(8)]
         ninth = threads.submit(primary.borrow)
-        wait_until(lambda: primary._someone_waits)
+        wait_until(lambda: primary.pool.someone_waits)
         urgent = primary.borrow(urgent=True)
         assert not ninth.done()
     assert ninth.result(20) in eight
@@ -43,14 +43,14 @@ def test_busy_threads_starve_nobody(primary, threads):
 
     list(threads.map(keep_asking, range(24)))
     assert min(served) >= 20
-    assert len(primary._pool) <= 8
+    assert len(primary.pool.members) <= 8
 
 
 def test_those_in_line_share_a_timeout_and_the_next_caller_tries_afresh(primary, server, threads):
     eight = [primary.borrow() for _ in range(8)]
     server.freeze()
     in_line = threads.submit(ping, primary)
-    wait_until(lambda: primary._someone_waits)
+    wait_until(lambda: primary.pool.someone_waits)
     with pytest.raises(TimedOut), eight[0]:
         eight[0].run((b"PING",), 0.05)
     assert type(in_line.exception(20)) is Slow
@@ -65,7 +65,7 @@ def test_a_refused_connection_is_not_slowness(primary, server, threads):
 
 
 def test_connections_that_never_come_back_are_written_off(primary, monkeypatch):
-    monkeypatch.setattr(pooling, "_WRITE_OFF_AFTER", 0.05)
+    monkeypatch.setattr(pool, "_WRITE_OFF_AFTER", 0.05)
     lost = [primary.borrow() for _ in range(8)]
     assert ping(primary) == b"PONG"
     lost[0].give_back()

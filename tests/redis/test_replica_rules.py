@@ -63,7 +63,7 @@ def test_a_primary_that_never_had_a_replica_is_not_looked_up():
     primary = Primary()
     primary.listed = False
     assert [primary.write(after=0.6) for _ in range(3)] == [["INFO"], [], ["INFO"]]
-    assert not primary.replicas.matter()
+    assert not primary.replicas.needed
 
 
 def test_each_write_without_a_replica_needs_a_fresh_look_up(primary):

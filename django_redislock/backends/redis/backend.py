@@ -147,7 +147,7 @@ class RedisBackend(BaseBackend):
         listener = self._listeners.get(server)
         if not listener or now >= listener.link.presence.good_until:
             return None
-        if connection := server.borrow_idle():
+        if connection := server.pool.borrow_idle():
             if connection.identity:
                 return listener.link, connection
             connection.give_back()

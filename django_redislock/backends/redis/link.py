@@ -203,8 +203,9 @@ class Link:
         presence.used_at = now = self._clock()
         if reads_clock := now >= presence.read_clock_at:
             commands.append(_TIME)
+        replicas_matter = replicas.needed or now >= replicas.count_at
         try:
-            if replicas.matter() and any(one.kind != "unlock" or one.proves for one in requests):
+            if replicas_matter and any(one.kind != "unlock" or one.proves for one in requests):
                 results, unacknowledged = await replicas.call(wire, commands, timeout)
             else:
                 results = await wire.call(commands, timeout)

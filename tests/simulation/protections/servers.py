@@ -1,5 +1,6 @@
 """The protections in the traffic with one server."""
 
+from django_redislock.backends.redis.link import Link
 from django_redislock.backends.redis.servers.replicas import Replicas
 
 PROTECTIONS = {
@@ -11,8 +12,14 @@ PROTECTIONS = {
     ),
     "replicas": (
         "callers-on-both-sides-of-a-failover",
-        Replicas.matter,
-        "self.needed > 0 or",
+        Link.exchange,
+        "replicas.needed or",
         "False and",
+    ),
+    "look-up": (
+        "callers-on-both-sides-of-a-failover",
+        Replicas._go_on_alone,
+        "not await wire.look_up()",
+        "False",
     ),
 }

@@ -34,7 +34,7 @@ class ClusterNode(Server):
             self.connect().close()
         return self.id
 
-    def _recognize(self, connection: Connection) -> None:
+    def recognize(self, connection: Connection) -> None:
         rows = map(bytes.split, connection.run(_NODES).splitlines())
         found = next(row[0] for row in rows if b"myself" in row[_FLAGS])
         self.id = self.id or found
@@ -118,7 +118,7 @@ class ClusterPrimaries(DiscoveredServers):
 def _working_primaries(nodes: Iterable[ClusterNode]) -> Iterator[set[bytes]]:
     """As each node that answers sees them: the ids that have slots and aren't thought to fail."""
     for _, answer in ask_in_turn(nodes, _NODES):
-        if not isinstance(answer, LockUnavailable):
+        if isinstance(answer, list) and answer[0]:
             rows = map(bytes.split, answer[0].splitlines())
             yield {row[0] for row in rows if row[_SLOTS:] and b"fail" not in _flags(row)}
 

@@ -11,9 +11,11 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from ....exceptions import LockUnavailable
+from ....utils.coroutines import run_blocking
 from ....utils.text import printable
 from ....utils.threads import Daemon, ThreadAlarm
 from ...messages import TIMEOUT, Shard, Slow, Unreachable
+from .errors import unless_refused
 from .script import Command
 from .server import Server
 from .topology import Topology
@@ -86,12 +88,16 @@ class DiscoveredServers(Topology, ABC):
 
 
 def ask_in_turn(servers: Iterable[S], *commands: Command) -> Iterator[tuple[S, Any]]:
-    """Each server with its results, or with its error. Those that failed lately come last."""
-    for server in sorted(servers, key=attrgetter("failed_at")):
+    """Each server with its error, or its results, of which those that it refuses are None.
+
+    Servers that have failed lately come last, so that a hung one delays only one round.
+    """
+    for server in sorted(servers, key=attrgetter("pool.failed_at")):
         for _ in range(2):  # the first try may meet a connection that was closed for being idle
             try:
                 with server.borrow(ANSWER_WITHIN, urgent=True) as connection:
-                    answer: Any = [connection.run(one, ANSWER_WITHIN) for one in commands]
+                    results = run_blocking(connection.call(commands, ANSWER_WITHIN))
+                answer: Any = list(map(unless_refused, results))
             except LockUnavailable as error:
                 answer = error
             if isinstance(answer, Slow) or not isinstance(answer, Unreachable):

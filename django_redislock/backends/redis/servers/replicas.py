@@ -58,18 +58,15 @@ def online_replicas(info: dict[str, str]) -> list[Replica]:
 class Replicas:
     def __init__(self, wanted: int | None, clock: Callable[[], float]) -> None:
         """`wanted` is None for "auto"."""
-        self.needed = 1 if wanted is None else wanted  # 0 while writes count as they are
+        # While none is needed and no count is due, `call` would add nothing to the commands.
+        self.needed = 1 if wanted is None else wanted
+        self.count_at = -math.inf if wanted is None else math.inf
         self._strict = wanted is not None
         self._clock = clock
         self._waits = bool(wanted)  # WAIT goes with each write
-        self._count_at = math.inf if self._strict else -math.inf
         self._offset = 0  # the primary's, at the last count
         self._looked_up_at = -math.inf  # when the last look-up that found this primary began
         self._look_up_until = -math.inf
-
-    def matter(self) -> bool:
-        """False while `call` would add nothing to the commands."""
-        return self.needed > 0 or self._count_at <= self._clock()
 
     async def call(
         self, wire: Wire, commands: Sequence[Command], timeout: float
@@ -81,7 +78,7 @@ class Replicas:
         began, wait = self._clock(), min(timeout / 2, _LONGEST_WAIT)
         if self._waits:
             *results, reply = await wire.call([*commands, self._wait(wait)], timeout)
-        elif began >= self._count_at:
+        elif began >= self.count_at:
             # INFO goes first, or our own write could make a new replica seem to be behind.
             info, *results = await wire.call([REPLICATION, *commands], timeout)
             if not (wait := min(wait, self._count(info))):
@@ -107,7 +104,7 @@ class Replicas:
             raise Demoted("Redis became a replica before the write was acknowledged.")
         replicas = online_replicas(info)
         is_hidden = not info or any(replica.is_placeholder for replica in replicas)
-        self._count_at = now + (_ASK_AGAIN_AFTER if is_hidden else _COUNT_EVERY)
+        self.count_at = now + (_ASK_AGAIN_AFTER if is_hidden else _COUNT_EVERY)
         if replicas and not is_hidden:
             self._look_up_until = now + _FAILOVER_TAKES
         self.needed = int(self._look_up_until > -math.inf)
@@ -125,7 +122,7 @@ class Replicas:
             if self._strict:
                 return LockUnavailable(f"{reply} (REPLICAS is {self.needed}, which needs WAIT).")
             self.needed, self._waits, self._look_up_until = 0, False, -math.inf
-            self._count_at = self._clock() + _ASK_AGAIN_AFTER
+            self.count_at = self._clock() + _ASK_AGAIN_AFTER
             return None
         if isinstance(reply, LockUnavailable):
             return Unacknowledged(f"The replicas that REPLICAS asks for can't be asked. {reply}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import redis
 from redis.sentinel import SentinelConnectionPool
@@ -53,40 +53,45 @@ class SentinelPrimary(DiscoveredServers):
 
     def _is_elected(self, server: Server) -> bool:
         """Whether most Sentinels name this server. A failover needs a majority too."""
-        voters: set[str] = set()
-        votes: set[str] = set()
-        for id_, state, others in self._poll():
-            voters |= {id_, *(other["runid"] for other in others)}
+        voters, votes = len(self._listed), set()
+        for voter, state in self._poll():
             if state and _address(state) == server.address and "failover" not in state["flags"]:
-                votes.add(id_)
-            if len(votes) > len(voters) / 2:
-                return True
+                voters = max(voters, int(state["num-other-sentinels"]) + 1)
+                votes.add(voter)
+                if len(votes) > voters / 2:
+                    return True
         return False
 
-    def _poll(self) -> Iterator[tuple[str, State | None, list[State]]]:
-        """Each Sentinel's id, primary and peers. SENTINELS in the settings may list only some."""
-        asked: set[str] = set()
+    def _poll(self) -> Iterator[tuple[str, State | None]]:
+        """Each Sentinel's id and primary. The settings may list only some, which name the rest."""
+        answered: set[str] = set()
         peers: dict[str, State] = {}
         for id_, state, others in self._ask(self._listed):
-            asked.add(id_)
+            answered.add(id_)
             peers |= {other["runid"]: other for other in others}
-            yield id_, state, others
-        yield from self._ask(self._peer(peer) for id_, peer in peers.items() if id_ not in asked)
+            yield id_, state
+        rest = [self._peer(peer) for id_, peer in peers.items() if id_ not in answered]
+        for id_, state, _ in self._ask(rest):
+            yield id_, state
 
-    def _ask(self, sentinels: Iterable[Server]) -> Iterator[tuple[str, State | None, list[State]]]:
+    def _ask(self, sentinels: list[Server]) -> Iterator[tuple[str, State | None, list[State]]]:
         questions = [(b"MYID",), (b"MASTERS",), (b"SENTINELS", to_bytes(self._service))]
-        for _, answer in ask_in_turn(sentinels, *((b"SENTINEL", *one) for one in questions)):
-            if not isinstance(answer, LockUnavailable):
+        for sentinel, answer in ask_in_turn(sentinels, *((b"SENTINEL", *q) for q in questions)):
+            if isinstance(answer, list):
                 id_, primaries, others = answer
-                yield id_.decode(), self._working_primary(primaries), list(map(_state, others))
+                state = self._working_primary(primaries)
+                if id_:
+                    yield id_.decode(), state, list(map(_state, others or ()))
+                else:  # without ids, a peer that is also listed would be counted twice
+                    yield sentinel.address, state, []
 
     def _peer(self, state: State) -> Server:
         if (address := _address(state)) not in self._unlisted:
             self._unlisted[address] = self._listed[0].sibling(address)
         return self._unlisted[address]
 
-    def _working_primary(self, primaries: list[list[bytes]]) -> State | None:
-        for state in map(_state, primaries):
+    def _working_primary(self, primaries: list[list[bytes]] | None) -> State | None:
+        for state in map(_state, primaries or ()):
             if state["name"] == self._service and "_down" not in state["flags"]:
                 has_peers = int(state["num-other-sentinels"]) >= self._min_other_sentinels
                 return state if has_peers else None

@@ -80,7 +80,7 @@ class Stream:
 
     def _prepare(self, seconds: float | None) -> None:
         """For calls that block so long at most."""
-        if _inode_of(self._descriptor) != self._inode:
+        if self._inode and os.fstat(self._descriptor).st_ino != self._inode:
             raise redis.ConnectionError(_CLOSED_BY_OTHERS)
         if seconds != self._timeout:
             self._socket.settimeout(seconds)
@@ -92,7 +92,7 @@ class Stream:
             data = self._socket.recv(_CHUNK)
         except _NOTHING_YET:
             return b""
-        if _inode_of(self._descriptor) != self._inode:
+        if self._inode and os.fstat(self._descriptor).st_ino != self._inode:
             raise redis.ConnectionError(_CLOSED_BY_OTHERS)
         if not data:
             raise redis.ConnectionError("Connection closed by server.")
@@ -110,12 +110,12 @@ class Stream:
                 return data
 
 
-def _inode_of(descriptor: int) -> int | None:
-    """None if it is closed, and on Windows, where a socket has no descriptor."""
+def _inode_of(descriptor: int) -> int:
+    """0 if it is closed, and on systems where a socket has no inode."""
     try:
         return os.fstat(descriptor).st_ino
     except OSError:
-        return None
+        return 0
 
 
 async def _readable(descriptor: int, seconds: float) -> None:
