@@ -20,9 +20,7 @@ ledger.POLL_EVERY = 3600  # so that the broker is first to open new connections
 
 app = Celery("shop", broker=settings.CELERY_BROKER_URL)
 app.conf.beat_scheduler = "django_redislock.beat:PersistentScheduler"
-app.conf.beat_schedule = {
-    f"job {n}": {"task": "job", "args": [n], "schedule": 1} for n in range(4)
-}
+app.conf.beat_schedule = {f"job {n}": {"task": "job", "args": [n], "schedule": 1} for n in range(4)}
 connections = []
 
 

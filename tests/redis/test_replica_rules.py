@@ -2,7 +2,7 @@
 
 import pytest
 
-from django_redislock.backends.messages import GRACE, Slow, Unacknowledged
+from django_redislock.backends.messages import GRACE, NoReply, Slow, Unacknowledged
 from django_redislock.backends.redis.servers.errors import Demoted, Refused
 from django_redislock.backends.redis.servers.replicas import _FRESH_FOR, Replicas
 from django_redislock.core.epoch import SURE_FOR
@@ -126,6 +126,21 @@ def test_a_count_that_fails_is_not_taken_for_no_replicas():
     assert primary.write() == ["INFO", "look-up"]
     primary.errors = {}
     assert primary.write() == ["INFO", "WAIT"]
+
+
+def test_a_first_wait_that_gets_no_reply_does_not_leave_the_replica_out(monkeypatch):
+    primary = Primary()
+    reply = primary._reply
+
+    def break_on_wait(name):
+        if name == "WAIT":
+            raise NoReply
+        return reply(name)
+
+    with monkeypatch.context() as patch, pytest.raises(NoReply):
+        patch.setattr(primary, "_reply", break_on_wait)
+        primary.write()
+    assert primary.write() == ["WAIT"]
 
 
 def test_even_a_refusal_is_not_for_good(primary):

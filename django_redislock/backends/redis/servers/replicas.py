@@ -81,8 +81,12 @@ class Replicas:
         elif began >= self.count_at:
             # INFO goes first, or our own write could make a new replica seem to be behind.
             info, *results = await wire.call([REPLICATION, *commands], timeout)
-            if not (wait := min(wait, self._count(info))):
+            if not (replicas := self._count(info)):
                 return results, await self._go_on_alone(wire, began)
+            if replicas[0].is_placeholder:  # only WAIT can tell, so the count is still due
+                wait, self.count_at = min(wait, _PLACEHOLDER_WAIT), began
+            else:
+                self._waits = True
             [reply] = await wire.call([self._wait(wait)], timeout)
         else:
             results = await wire.call(commands, timeout)
@@ -95,10 +99,10 @@ class Replicas:
     def _wait(self, seconds: float) -> Command:
         return (b"WAIT", b"%d" % (self.needed or 1), b"%d" % math.ceil(seconds * 1e3))
 
-    def _count(self, reply: object) -> float:
-        """Learn from INFO. Returns for how long a replica is worth waiting for."""
+    def _count(self, reply: object) -> list[Replica]:
+        """Learn from INFO. Returns the replicas that are worth waiting for."""
         if isinstance(reply, LockUnavailable) and not isinstance(reply, Refused):
-            return 0  # the next call counts again
+            return []  # the next call counts again
         info, now = parse_info(reply), self._clock()
         if info.get("role") == "slave":  # so that is why it has no replicas
             raise Demoted("Redis became a replica before the write was acknowledged.")
@@ -108,12 +112,9 @@ class Replicas:
         if replicas and not is_hidden:
             self._look_up_until = now + _FAILOVER_TAKES
         self.needed = int(self._look_up_until > -math.inf)
-        if is_hidden:
-            return _PLACEHOLDER_WAIT if replicas else 0
         # One that answers but stays behind would make every WAIT time out, as a silent one does.
         goal, self._offset = self._offset, int(info.get("master_repl_offset", 0))
-        keeps_up = any(not one.is_silent and one.offset >= goal for one in replicas)
-        return _LONGEST_WAIT if keeps_up else 0
+        return [one for one in replicas if is_hidden or (one.offset >= goal and not one.is_silent)]
 
     async def _after_failed_wait(
         self, wire: Wire, reply: int | LockUnavailable, began: float, timeout: float
