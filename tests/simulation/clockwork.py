@@ -124,11 +124,13 @@ class Alarm:
         self._process, self._promise = process, Promise()
 
     def ring(self):
-        self._promise.settle()
+        self._promise.settle(True)
 
     async def wait(self, seconds):
-        await self._promise.wait(self._process.deadline(seconds))
+        """Returns whether it was rung."""
+        rung = await self._promise.wait(self._process.deadline(seconds))
         self._promise = Promise()
+        return rung
 
 
 class Process:

@@ -1,4 +1,4 @@
-"""Lasting conditions. One begins before a world's faults, which are then dealt on top of it."""
+"""Lasting conditions. They begin before a world's faults, which are then dealt on top of it."""
 
 from . import faults
 from .checks.history import FROZEN
@@ -6,9 +6,9 @@ from .checks.history import FROZEN
 IDLE_FOR = 1.5  # a process that has had no ticket for a second isn't waited for
 
 
-def slow_link(world):
+def slow_link(world, host=None):
     """One healthy process is far away, for good."""
-    host, round_trip = faults.victim(world), world.chance.uniform(0.05, 0.4)
+    host, round_trip = host or faults.victim(world), world.chance.uniform(0.1, 0.45)
     host.delay = round_trip / 2
     host.round_trip += round_trip
     return f"{host.process.name} has a round trip of {round_trip:.2f} s"
@@ -36,7 +36,13 @@ def frozen_while_idle(world):
 def silent_replica(world):
     """Redis lists it as online for a minute."""
     if world.replicated and world.clockwork.run(10, until=lambda: faults.can_fail_over(world)):
-        return faults.replica_lags(world, world.chance.uniform(10, 40))
+        return faults.replica_lags(world, world.chance.choice([10, 15, 20, 30, 65]))
 
 
-CONDITIONS = (faults.new_process,)
+def cache_is_cleared_often(world):
+    for _ in range(3):
+        world.for_a_while(world.chance.uniform(0, 15), world.deal, faults.flush)
+    return "three times"
+
+
+CONDITIONS = (slow_link, frozen_while_idle, silent_replica, cache_is_cleared_often)

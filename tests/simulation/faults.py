@@ -1,5 +1,7 @@
 """Each fault starts something, and has it end by itself. Any may overlap with any other."""
 
+import math
+
 from django_redislock.backends.redis import scripts
 
 from .callers import NAMES
@@ -13,6 +15,7 @@ from .checks.history import (
     REPLACED,
     SILENT_REPLICA,
     UNRESPONSIVE,
+    Trouble,
 )
 from .servers import REGISTRY, Node
 
@@ -82,7 +85,7 @@ def force_release(world):
         return turn.id
 
 
-def _restart(world, downtime, keys):
+def _restart(world, downtime, keys, stranded=()):
     old, downtime = world.primary, downtime or world.chance.choice([0.05, 0.3, _lasting(world)])
     if not old.running:
         return None
@@ -91,15 +94,15 @@ def _restart(world, downtime, keys):
 
     def start():
         if world.primary is old:
-            world.replace_primary(Node(world, keys=keys, may_evict=old.may_evict))
+            world.replace_primary(Node(world, keys=keys, may_evict=old.may_evict), stranded)
 
     world.trouble(REPLACED, downtime)
     world.for_a_while(downtime, start)
     return f"{old.name} is down for {downtime:.2f} s"
 
 
-def restart_empty(world, downtime=None):
-    return _restart(world, downtime, None)
+def restart_empty(world, downtime=None, stranded=()):
+    return _restart(world, downtime, None, stranded)
 
 
 def restart_from_snapshot(world, downtime=None, keys=None):
@@ -117,13 +120,16 @@ def _fail_over(world, after, stranded=(), for_seconds=0.0):
             new.promote()
             old.superseded = True
             world.replace_primary(new, stranded)
+            if not world.sentinel and world.chance.random() < 0.7:
+                for host in stranded:  # the address has moved, and only old connections go astray
+                    host.node = new
             world.for_a_while(for_seconds, rejoin)
 
     def rejoin():
         old.become_replica()
         world.route(stranded)
         if old.running and world.primary is new and not new.replica:
-            world.attach(new, old)
+            new.attach(old)
 
     world.for_a_while(after, promote)
     return f"{new.name} takes over from {old.name} in {after:.2f} s"
@@ -162,6 +168,15 @@ def primary_cut_off(world, hosts=None, seconds=None):
         _trouble(world, DISCONNECTED, world.hosts, after + HALF_OPEN_FOR)
         text = _fail_over(world, after, hosts, seconds)
         return f"{text}, but for {_names(hosts)}"
+
+
+def hidden_failover(world, keys=None):
+    """A proxy keeps its name and our connections, and the latest writes are gone."""
+    if world.proxied and world.primary.running:
+        world.trouble(REPLACED)
+        world.safety.saw_hidden_failover()
+        world.primary.roll_back(keys or world.chance.choice(world.snapshots[-2:]))
+        return world.primary.name
 
 
 def demote(world, node):
@@ -258,6 +273,15 @@ def kill(world):
     return host.process.name
 
 
+def vanish(world):
+    """Its machine goes, and the server is never told that its connections have."""
+    host = world.chance.choice(world.hosts)
+    world.history.troubles.append(Trouble(FROZEN, host, world.clockwork.now, math.inf))
+    world.kill(host, silently=True)
+    world.start_host()
+    return host.process.name
+
+
 def new_process(world):
     if len(world.hosts) < 6:
         return world.start_host().process.name
@@ -293,8 +317,10 @@ FAULTS = (
     *[drop_connections] * 2,
     *[stall] * 3,
     kill,
+    vanish,
     new_process,
     change_limit,
     server_stalls,
+    server_is_busy,
     cancel,
 )

@@ -3,7 +3,15 @@
 import collections
 
 from django_redislock.backends.base import BaseBackend
-from django_redislock.backends.messages import TIMEOUT, Down, NoReply, Shard, Unreachable
+from django_redislock.backends.messages import (
+    TIMEOUT,
+    Down,
+    NoReply,
+    Shard,
+    Slow,
+    TimedOut,
+    Unreachable,
+)
 from django_redislock.backends.redis.link import Link
 from django_redislock.backends.redis.listener import LONGEST_PAUSE, LOOK_EVERY
 from django_redislock.backends.redis.servers.errors import Demoted
@@ -12,9 +20,8 @@ from django_redislock.exceptions import LockUnavailable
 from django_redislock.utils.backoff import backoff
 
 from .clockwork import Promise
-from .servers import REGISTRY, ReadOnly
+from .servers import ADDRESS, REGISTRY, ReadOnly, refusal
 
-ADDRESS = "redis"
 SHARD = Shard(REGISTRY)
 CONFIRMED, PONG = object(), object()  # replies that come among a subscription's messages
 
@@ -62,23 +69,35 @@ class Connection:
                 raise Demoted("READONLY")
             if results is not None:
                 return results
+            if self.open_here:
+                raise TimedOut("no reply in time")
         raise NoReply("no reply")
 
     async def look_up(self):
-        host, world = self.host, self.host.world
-        await host.process.sleep(host.latency())
-        found = self.node is world.primary and self.clockwork.now >= host.cut_until
-        await host.process.sleep(host.latency())
-        return found
+        host, process = self.host, self.host.process
+        await process.sleep(min(max(host.cut_until - self.clockwork.now, 0), TIMEOUT))
+        await process.sleep(3 * host.latency())
+        found = self.clockwork.now >= host.cut_until and host.primary_by_look_up()
+        await process.sleep(host.latency())
+        [reply] = await self.call([(b"INFO", b"replication")], TIMEOUT)
+        if not found or isinstance(reply, LockUnavailable):
+            return False
+        if found is not self.node or found.state[b"replica"]:
+            raise Demoted("another primary")
+        return True
 
     def _serve(self, commands, results, promise):
         node, host = self.node, self.host
         while self.open_there and commands:
             command = commands.pop(0)
             host.heard_at = self.clockwork.now
-            if command[0] == b"WAIT":
-                results.append(int(node.replicate()))
-                if not results[-1]:
+            if self.clockwork.now < node.busy_until:
+                results.append(refusal("BUSY Redis is busy running a script.", command))
+                if command[0] in (b"SUBSCRIBE", b"PING"):  # a subscriber hangs up at any error
+                    self.reset()
+            elif command[0] == b"WAIT":
+                results.append(node.wait(command))
+                if results[-1] == 0:
                     pause = int(command[2]) / 1e3
                     return self.clockwork.later(pause, self._serve, commands, results, promise)
             elif command[0] == b"SUBSCRIBE":  # it leaves all other channels, as `change_to` does
@@ -176,9 +195,10 @@ class Host(BaseBackend):
             for connection in list(self.connections):
                 connection.close()
 
-    def looks_up(self, node):
-        """Whether a fresh look-up finds that server. Sentinels name none that they replaced."""
-        return node is self.node and not (self.world.sentinel and node.superseded)
+    def primary_by_look_up(self):
+        """None if it can't be told, as while Sentinels fail over or are out of its reach."""
+        node = self.node
+        return node if node.running and not (self.world.sentinel and node.failing_over) else None
 
     def shard_of(self, name):
         return SHARD
@@ -187,7 +207,7 @@ class Host(BaseBackend):
         wait = self.cut_until - self.clockwork.now
         await self.process.sleep(min(max(wait, 0) + self.world.latency + 2 * self.delay, timeout))
         if self.clockwork.now < self.cut_until:
-            raise Unreachable("no connection")
+            raise Slow("no connection in time")
         if not self.node.running:
             down = Down("connection refused")
             down.address = ADDRESS if self.world.is_down() else "an address that was given up"

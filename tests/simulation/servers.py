@@ -4,23 +4,28 @@ import functools
 import importlib.util
 from pathlib import Path
 
-from django_redislock.backends.messages import Slow
 from django_redislock.backends.redis import scripts
-from django_redislock.backends.redis.servers.errors import Refused
+from django_redislock.backends.redis.servers import errors
 from django_redislock.backends.redis.servers.script import by_sha
 
 from .checks.order import Order
 
+ADDRESS = "redis"
 REGISTRY = b"lock:"
 EVERYONE = b"lock:0:all"  # the channel
 LUAS = ("lua51", "lua54", "luajit21")
 # LuaJIT speaks Redis's Lua 5.1, and takes two fifths off a run. Not every system has it.
 QUICKEST_LUA = "luajit21" if importlib.util.find_spec("lupa.luajit21") else "lua51"
+_REPLICA_TIMEOUT = 60
 _UNIX_TIME = 1_800_000_000
 
 
 class ReadOnly(Exception):
     pass
+
+
+def refusal(text, command):
+    return errors.sort(errors.from_reply(text), ADDRESS, command)
 
 
 @functools.cache
@@ -49,6 +54,7 @@ class Node:
         self.running, self.promoted, self.superseded, self.may_evict = True, False, False, may_evict
         self.replica, self.replica_since, self.lagging = None, 0.0, False
         self.failing_over = False
+        self._offset_written = self._offset_acknowledged = 1
         self.connections, self.subscribers = {}, {}
         self.stalled_until = self.busy_until = self.lagging_since = 0.0
         self._order = Order(self)
@@ -79,6 +85,7 @@ class Node:
 
     def roll_back(self, keys):
         self.load(keys)
+        self._offset_written += 1
         self._forget()
 
     def flush(self):
@@ -86,6 +93,7 @@ class Node:
 
     def delete(self, key):
         self.state[b"keys"][key] = None
+        self._offset_written += 1
         if key == REGISTRY:
             self._forget()
 
@@ -125,8 +133,28 @@ class Node:
     def replicate(self):
         """Returns whether the replica has everything now."""
         if linked := bool(self.running and self.replica and not self.lagging):
-            self.replica.load(self.state[b"keys"])
+            if self._offset_acknowledged < self._offset_written:
+                self.replica.load(self.state[b"keys"])
+            self._offset_acknowledged = self._offset_written
         return linked
+
+    def attach(self, replica):
+        replica.become_replica()
+        replica.superseded = replica.lagging = replica.failing_over = False
+        self.replica, self.replica_since = replica, self.clockwork.now
+        self._offset_written += 1
+        self.replicate()
+
+    def lists_replica(self):
+        return bool(self.replica) and self._replica_silent_for() < _REPLICA_TIMEOUT
+
+    def _replica_silent_for(self):
+        return self.clockwork.now - self.lagging_since if self.lagging else 0
+
+    def wait(self, command):
+        if self.world.proxied and not self.world.placeholder:
+            return refusal("ERR unknown command 'WAIT'", command)
+        return int(self.replicate())
 
     def stop(self):
         self.running = False
@@ -137,12 +165,10 @@ class Node:
 
     def execute(self, command):
         name = command[0]
-        if self.clockwork.now < self.busy_until:
-            return Slow("BUSY")
         if name == b"EVALSHA":
             return self._evaluate(command)
         if name in self.world.refused:
-            return Refused(f"NOPERM {name.decode()}")
+            return refusal("NOPERM no permission", command)
         if name == b"TIME":
             return list(divmod(self.time_us(), 10**6))
         if name == b"PUBSUB":
@@ -158,16 +184,20 @@ class Node:
         return text.encode()
 
     def _describe_replication(self):
-        lag = int(self.clockwork.now - self.lagging_since) if self.lagging else 0
+        lag, acknowledged = int(self._replica_silent_for()), self._offset_acknowledged
+        replica = f"ip=replica,port=6379,state=online,offset={acknowledged},lag={lag}"
+        count, written = int(self.lists_replica()), self._offset_written
+        if self.world.placeholder:
+            replica, count, written = "ip=0.0.0.0,port=0,state=online,offset=0", 1, 0
         return (
             f"role:{'slave' if self.state[b'replica'] else 'master'}\n"
-            f"connected_slaves:{int(bool(self.replica))}\n"
-            f"slave0:ip=replica,port=6379,state=online,offset={1000 - self.lagging},lag={lag}\n"
-            f"master_repl_offset:1000\nsecond_repl_offset:{1 if self.promoted else -1}"
+            f"connected_slaves:{count}\nslave0:{replica}\n"
+            f"master_repl_offset:{written}\nsecond_repl_offset:{1 if self.promoted else -1}"
         )
 
     def _evaluate(self, command):
         script = by_sha[command[1]]
+        self._offset_written += 1
         ok, result, *events = self._run(
             self._compile(script.source), self.state, self.time_us(), int(command[2]), *command[3:]
         )

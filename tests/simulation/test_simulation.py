@@ -38,7 +38,12 @@ def test_a_seed_gives_one_history():
     assert simulate(3, "lua51").history() == first
 
 
-@pytest.mark.parametrize("protection", PROTECTIONS)
+def slow_if_left_to_chance(protection):
+    plot = PROTECTIONS[protection][0]
+    return protection if plot else pytest.param(protection, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("protection", [slow_if_left_to_chance(name) for name in PROTECTIONS])
 def test_it_fails_without_each_protection(protection):
     plot = PROTECTIONS[protection][0]
     with without(protection):

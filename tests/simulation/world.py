@@ -17,7 +17,7 @@ from .checks.progress import Progress
 from .checks.safety import Safety
 from .clockwork import Clockwork, Process
 from .conditions import CONDITIONS
-from .faults import FAULTS
+from .faults import FAULTS, hidden_failover
 from .network import Host
 from .plots import PLOTS
 from .servers import QUICKEST_LUA, REGISTRY, Node
@@ -96,7 +96,7 @@ class World:
 
         self.latency = chance.choice([0.0002, 0.002, 0.02])
         self.sentinel, self.replicated = chance.random() < 0.5, chance.random() < 0.5
-        self.may_evict = chance.random() < 0.5
+        self.may_evict, self.proxied = chance.random() < 0.5, False
         self.waits = [0, 0, 0.02, 1, 10, math.inf]
         drawn = chance.choice(list(PLOTS)) if chance.random() < 0.3 else None
         self.plot = PLOTS.get(plot or drawn)
@@ -104,6 +104,7 @@ class World:
             self._set_the_stage()
         else:
             self._leave_it_to_chance()
+        self.placeholder = self.proxied and chance.random() < 0.5  # for a replica, in its INFO
         self.longest_turn = LONGEST_WORK + max(self.ttls)
         self.config = Config("default", "", "", "lock:", self.default_ttl, 10, 600, None)
         self.primary = Node(self, age=1000, may_evict=self.may_evict)
@@ -123,7 +124,11 @@ class World:
         self.default_ttl = chance.choice([3, 10]) if self.mixed else 10  # a roll call's longest
         deck = chance.sample(FAULTS, chance.choice([3, 4, 6, len(FAULTS)]))
         self.faults = chance.choices(deck, k=chance.randint(2, 14) if self.mixed else 1)
-        self.conditions = chance.sample(CONDITIONS, chance.choice([0, 1, 1]) * self.mixed)
+        if self.mixed and not self.refused and chance.random() < 0.1:
+            self.proxied, self.replicated = True, False
+            self.faults += [hidden_failover] * chance.randint(1, 3)
+            chance.shuffle(self.faults)
+        self.conditions = chance.sample(CONDITIONS, chance.choice([0, 1, 2, 3]) * self.mixed)
 
     def _set_the_stage(self):
         """The victim works long on one lock, which the others take only for a moment."""
@@ -180,9 +185,10 @@ class World:
         self.callers += [Caller(self, host) for _ in range(self.chance.randint(1, 3))]
         return host
 
-    def kill(self, host):
+    def kill(self, host, silently=False):
         host.process.kill()
-        host.close()
+        if not silently:
+            host.close()
         self.hosts.remove(host)
         self.callers = [caller for caller in self.callers if caller.host is not host]
         for call in [call for call in self.history.calls if call.host is host]:
@@ -214,16 +220,10 @@ class World:
             else:
                 host.node = self.primary
 
-    def attach(self, primary, replica):
-        replica.become_replica()
-        replica.superseded = replica.lagging = replica.failing_over = False
-        primary.replica, primary.replica_since = replica, self.clockwork.now
-        primary.replicate()
-
     def _replicate(self):
         node = self.primary
         if self.replicated and node.running and not node.replica and self.chance.random() < 0.3:
-            self.attach(node, Node(self, age=self.chance.choice([0, 1000])))
+            node.attach(Node(self, age=self.chance.choice([0, 1000])))
         node.replicate()
         self.clockwork.later(self.chance.random() * 0.6, self._replicate)
 
@@ -249,10 +249,11 @@ class World:
                 yield id_
 
     def _check_nothing_is_left_behind(self):
-        """A server that won't say who it is can't always tell that it has gone back in time."""
+        """A server that hides who it is can't always tell that it has gone back in time."""
         before = set(self._unwanted())
         self.clockwork.run(1)
-        if b"INFO" not in self.refused and (left := sorted(before & set(self._unwanted()))):
+        hides = self.proxied or b"INFO" in self.refused
+        if not hides and (left := sorted(before & set(self._unwanted()))):
             text = f"nobody wants {', '.join(left)}"
             raise Violation("nothing is left behind", text, self.history.names[left[0]])
 

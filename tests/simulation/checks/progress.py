@@ -3,7 +3,6 @@
 import math
 
 from .history import (
-    DELAYED,
     DISCONNECTED,
     FORGOT,
     FROZEN,
@@ -11,28 +10,27 @@ from .history import (
     OFFER_LEASE,
     REPLACED,
     SILENT_REPLICA,
-    UNRESPONSIVE,
     Violation,
 )
 
 LOOK_EVERY = 0.25
 A_FEW = 8  # round trips
-WITHOUT_REPLICA_WITHIN = math.inf
+WITHOUT_REPLICA_WITHIN = 5
 # Through any other trouble, a caller gets no error while its wait has time left.
-MAY_END_A_WAIT = (DISCONNECTED, REPLACED, FROZEN, DELAYED, SILENT_REPLICA, UNRESPONSIVE, FORGOT)
+MAY_END_A_WAIT = (DISCONNECTED, REPLACED)
 
 
 class Progress:
     def __init__(self, world):
         self._world, self._history, self._clockwork = world, world.history, world.clockwork
         self._held_up = {}  # calls that wait for free locks with no good reason, and since when
-        self._roll_call_began, self._on_new_server = -math.inf, False
+        self._roll_calls, self._on_new_server = [-math.inf], False  # when each began
         self._clockwork.later(LOOK_EVERY, self._look)
 
     def saw_first_script(self, node, on_new_server):
         """The first since that server forgot, which begins a roll call."""
         if node is self._world.primary:
-            self._roll_call_began = self._clockwork.now
+            self._roll_calls.append(self._clockwork.now)
             self._on_new_server = on_new_server or node.promoted
 
     # A healthy caller gets a free lock.
@@ -77,16 +75,23 @@ class Progress:
         return bool(self._world.refused) or now < self._latest_end_of_roll_call()
 
     def _latest_end_of_roll_call(self):
-        world, began = self._world, self._roll_call_began
+        world, began = self._world, self._roll_calls[-1]
         # Who has lost a subscription distrusts the server's count of them for the grace.
         troubles = self._history.troubles_since(began - GRACE)
         recounts = any(one.kind not in (FORGOT, FROZEN, SILENT_REPLICA) for one in troubles)
         end = began + GRACE * (recounts or self._on_new_server)
         longest = began + max(world.config.ttl, GRACE)
         for trouble in troubles:
-            if trouble.kind != FORGOT and not trouble.idle and trouble.start < end + 1:
+            if trouble.kind != FORGOT and trouble.start < end + 1 and self._is_awaited(trouble):
                 end = max(end, min(trouble.end + 3.5, longest))
         return end + 0.5 + A_FEW * max(host.round_trip for host in world.hosts)
+
+    def _is_awaited(self, trouble):
+        """Not a process that was idle when it froze, nor one that has missed a whole roll call."""
+        *earlier, latest = self._roll_calls
+        lasts = max(self._world.config.ttl, GRACE) + 1
+        missed = any(trouble.start < began < latest - lasts for began in earlier)
+        return not (trouble.kind == FROZEN and (trouble.idle or missed))
 
     def saw_error(self, call, unavailable):
         """It was told that the lock is busy, or that Redis is unavailable."""
@@ -110,7 +115,10 @@ class Progress:
             return
         harmless = (FORGOT,) if ttl < 10 else (FORGOT, SILENT_REPLICA)
         if all(one.kind in harmless for one in troubles):
-            spared = not (troubles and world.refused) and ttl > A_FEW * call.host.round_trip
+            spared = (
+                not (troubles and world.refused and world.mixed)
+                and ttl > A_FEW * call.host.round_trip
+            )
         else:
             single = len(troubles) == 1 or not world.mixed
             short = all(one.end - one.start < ttl / 2 for one in troubles)

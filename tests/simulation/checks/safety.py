@@ -57,8 +57,8 @@ class Safety:
 
     def saw_second_primary(self, node, host):
         """A server that was replaced has run a script of that host's."""
-        counts_replica = node.replica and b"INFO" not in self._world.refused
-        if not counts_replica or host.looks_up(node):
+        counts_replica = node.lists_replica() and b"INFO" not in self._world.refused
+        if not counts_replica or host.primary_by_look_up() is node:
             for turn in self._history.turns.values():
                 if turn.host is host:
                     self._excuse(turn, TWO_PRIMARIES, self._clockwork.now + SURE_FOR)

@@ -1,6 +1,7 @@
 """The protections, each as an edit that takes it out. The simulation must notice every one."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import textwrap
@@ -8,10 +9,15 @@ from unittest import mock
 
 from django_redislock.backends.redis.servers.script import by_sha
 
-from . import checks, core, scripts, servers
+from . import core, queue, scripts, servers, vouching
 
-# For each: the plot that soon shows its absence, where it is, its text, and what takes its place.
-PROTECTIONS = checks.PROTECTIONS | core.PROTECTIONS | scripts.PROTECTIONS | servers.PROTECTIONS
+# For each: the plot that soon shows its absence, or None if chance does, where it is, its text,
+# and what takes its place.
+PROTECTIONS = {
+    name: protection
+    for module in (core, queue, scripts, servers, vouching)
+    for name, protection in module.PROTECTIONS.items()
+}
 
 
 @contextlib.contextmanager
@@ -35,5 +41,6 @@ def _in_function(function, old, new):
     module, source = sys.modules[function.__module__], textwrap.dedent(inspect.getsource(function))
     made = {}
     exec("from __future__ import annotations\n" + source.replace(old, new), vars(module), made)
-    owner, name = function.__qualname__.split(".")
-    return [mock.patch.object(getattr(module, owner), name, made[name])] * (old in source)
+    *classes, name = function.__qualname__.split(".")
+    owner = functools.reduce(getattr, classes, module)
+    return [mock.patch.object(owner, name, made[name])] * (old in source)

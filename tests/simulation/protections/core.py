@@ -1,29 +1,12 @@
 """The protections in the core."""
 
-from django_redislock.core.epoch import EpochTracker
+from django_redislock.core.callers import _pause_after
+from django_redislock.core.epoch import EpochTracker, _RollCalls
 from django_redislock.core.schedule import Schedule
+from django_redislock.core.table import TicketTable
 from django_redislock.core.ticket import Ticket
 
 PROTECTIONS = {
-    "vouching": (
-        "two-flushes-in-one-stall",
-        EpochTracker.can_vouch_for,
-        "if not self._lease_rule(kept_until):\n        return False",
-        "return True",
-    ),
-    "missed-roll-call": (
-        "two-flushes-in-one-stall",
-        EpochTracker._subscription_rule,
-        "heard.ended_earlier <= session.epoch.id",
-        "True",
-    ),
-    "long-silence": (
-        "away-while-redis-forgets-twice",
-        EpochTracker._silence_rule,
-        "unknown_until < unknown_from + SURE_FOR",
-        "True",
-    ),
-    "seen-down": ("long-restart", EpochTracker._silence_rule, "if old.address", "if False and 0"),
     "doubt-after-silence": (
         "work-ends-while-it-is-away",
         Ticket.alone_until,
@@ -49,4 +32,24 @@ PROTECTIONS = {
         "now >= self.alone_until()",
         "now >= self.kept_until",
     ),
+    "lost-message": ("revocation", TicketTable.hear, "ticket.revoked(message.number)", "pass"),
+    "grant-counts-from-request": (
+        "late-reply-and-a-stall",
+        Ticket.granted,
+        "_end_of(self.ttl, sent_at)",
+        "_end_of(self.ttl, now)",
+    ),
+    "renewal-counts-from-request": (
+        "late-reply-and-a-stall",
+        Ticket.renewed,
+        "_end_of(intent.lease, sent_at)",
+        "_end_of(intent.lease, now)",
+    ),
+    "repeated-announcement": (
+        None,
+        _RollCalls.announced,
+        "elif subscription is self.subscription:",
+        "elif False:",
+    ),
+    "riding-out-slowness": (None, _pause_after, "else Slow", "else Unacknowledged"),
 }

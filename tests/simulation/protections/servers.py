@@ -1,25 +1,28 @@
 """The protections in the traffic with one server."""
 
 from django_redislock.backends.redis.link import Link
+from django_redislock.backends.redis.servers import errors
 from django_redislock.backends.redis.servers.replicas import Replicas
 
 PROTECTIONS = {
-    "demoted-during-wait": (
-        "callers-on-both-sides-of-a-failover",
-        Replicas._count,
-        'info.get("role") == "slave"',
+    "look-up": (
+        "failover-while-going-on-alone",
+        Replicas._go_on_alone,
+        "not await wire.look_up()",
         "False",
     ),
+    "look-up-is-fresh": (
+        "failover-while-going-on-alone",
+        Replicas._go_on_alone,
+        "began - _FRESH_FOR",
+        "began - 2",
+    ),
+    "going-on-alone": (None, Replicas._after_failed_wait, "if self._strict:", "if True:"),
+    "busy-is-no-refusal": (None, errors._of_reply, "return Slow(", "return Refused("),
     "replicas": (
         "callers-on-both-sides-of-a-failover",
         Link.exchange,
         "replicas.needed or",
         "False and",
-    ),
-    "look-up": (
-        "callers-on-both-sides-of-a-failover",
-        Replicas._go_on_alone,
-        "not await wire.look_up()",
-        "False",
     ),
 }

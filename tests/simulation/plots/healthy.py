@@ -1,0 +1,86 @@
+"""A healthy holder keeps its lock through these."""
+
+from .. import faults
+from ..callers import NAMES
+from .cues import (
+    at_work,
+    delay_messages,
+    pause,
+    plot,
+    replica_is_ready,
+    sends,
+    snapshot_before_long_work,
+)
+
+
+@plot(mixed=False)
+def flush_in_a_stall(world):
+    at_work(world, 7)
+    world.deal(faults.stall, [world.hosts[0]])
+    world.deal(faults.flush)
+
+
+@plot(mixed=False)
+def flush_that_is_announced_late(world):
+    at_work(world, 4)
+    delay_messages(world, world.chance.uniform(0.5, 2))
+    world.deal(faults.flush)
+
+
+@plot(mixed=False)
+def long_restart(world):
+    at_work(world, 9)
+    world.deal(faults.restart_empty, world.chance.uniform(3, 6))
+
+
+@plot(mixed=False, others_work=0.5, long_turns=0.3)
+def snapshot_from_before_the_grant(world):
+    world.deal(faults.restart_from_snapshot, 0.05, snapshot_before_long_work(world))
+
+
+@plot(mixed=False, replicated=True, may_evict=True)
+def eviction_before_a_failover(world):
+    replica_is_ready(world)
+    at_work(world, 4)
+    world.deal(faults.evict, NAMES)
+    world.deal(faults.planned_failover)
+
+
+@plot(mixed=False, replicated=True, sentinel=False)
+def flush_in_a_stall_after_a_failover(world):
+    replica_is_ready(world)
+    world.deal(faults.planned_failover)
+    pause(world, 4, 6)
+    flush_in_a_stall(world)
+
+
+@plot(mixed=False, waits=[10], long_turns=1)
+def flush_just_after_a_return(world):
+    """The process has been idle, and then perhaps frozen for longer than a roll call waits."""
+    host = world.hosts[0]
+    host.resting = True
+    world.clockwork.run(
+        30, until=lambda: all(call.host is not host for call in world.history.calls)
+    )
+    pause(world, 0, 2)
+    if world.chance.random() < 0.5:
+        world.deal(faults.stall, [host], 12)
+        world.clockwork.run(11.9)
+    host.resting = False
+    at_work(world, 2)
+    world.deal(faults.stall, [host], 1.5)
+    world.deal(faults.flush)
+
+
+# Waiters are served in order, and one that freezes holds the others up only briefly.
+
+
+@plot(mixed=False, pace=0.1, long_turns=0, others_work=0.3, waits=[10])
+def crowd(world):
+    world.deal(faults.new_process)
+
+
+@plot(mixed=False, long_turns=0, others_work=1, waits=[10])
+def stall_in_the_queue(world):
+    sends(world, "ask")
+    world.deal(faults.stall, [world.hosts[0]], world.chance.uniform(6, 8))
