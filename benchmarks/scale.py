@@ -87,7 +87,7 @@ def _pause_after_a_flush(server: RedisServer, holder: Connection) -> float:
     holder.recv()
     seconds = time.perf_counter() - started_at
     holder.recv()
-    if server.client.dbsize() != count + 1:
+    if len(set(server.client.scan_iter("lock:held:*", count=10_000))) != count:
         sys.exit(f"Not all of {count:,} locks were put back.")
     return seconds
 

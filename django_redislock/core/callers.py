@@ -1,5 +1,9 @@
 """What callers wait for: a grant, a confirmation and a release.
 
+A caller sends its own requests, so a free lock involves no other thread. When it has to wait, it
+sleeps until there is news of its ticket or its shard, and the keeper does the rest meanwhile. It
+notes the count of news before it sends a request, so that none is missed before the sleep begins.
+
 One body serves sync and async callers, every mode of lock, and every backend.
 """
 
@@ -104,7 +108,7 @@ async def _acquire(
         [reply] = await port.exchange(keeper.backend, (request,))
         keeper.apply(request, reply)
         if ticket.fence:
-            return keeper.wake(now + ticket.ttl / RENEWALS_PER_LEASE)
+            return keeper.wake(now + ticket.ttl / RENEWALS_PER_LEASE)  # matters for a short ttl
         left = give_up_at - clock()
         if isinstance(reply, LockUnavailable):
             failures += 1
@@ -121,6 +125,7 @@ async def _acquire(
 
 
 def _pause_after(error: LockUnavailable, failures: int, ticket: Ticket, left: float) -> float:
+    """How long to sleep before the next try. Raises if there is to be none."""
     if isinstance(error, Moving) and failures < 2 * TIMEOUT / _PAUSE_WHILE_MOVING:
         return _PAUSE_WHILE_MOVING if failures > 1 else 0
     if isinstance(error, Unreachable) and failures < _TRIES:
@@ -134,6 +139,7 @@ def _pause_after(error: LockUnavailable, failures: int, ticket: Ticket, left: fl
 
 
 def _pause_before_asking_again(reply: Reply, ticket: Ticket, left: float) -> float:
+    """Raises if the reply is a refusal."""
     name, verdict = ticket.name, reply.verdicts[0] if reply.verdicts else "again"
     if verdict == "queued":
         return min(max(left, 0), _LONGEST_SLEEP)

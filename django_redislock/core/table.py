@@ -81,28 +81,24 @@ class TicketTable:
 
     # Requests.
 
-    def _request(self, kind: Kind, now: float, tracker: EpochTracker) -> Request:
-        shard, sequence = tracker.shard, next(self._sequences)
-        return Request(kind, shard, tracker.epoch, [], sequence, now, [], tracker.seen_fence)
-
     def ask(self, now: float, tickets: Sequence[Ticket]) -> Request:
         """For tickets of one shard, as are those of `requests_for`."""
-        request = self._request("ask", now, tickets[0].tracker)
-        schedule = self.schedules[request.shard]
+        tracker, intents = tickets[0].tracker, []
+        schedule = self.schedules[tracker.shard]
         if not schedule.tickets:
             schedule.heartbeat_sent_at = now  # this request does for the first
         for ticket in tickets:
             self.tickets[ticket.id] = schedule.tickets[ticket.id] = ticket
-            request.tickets.append(ticket)
-            request.intents.append(ticket.ask())
-        return request
+            intents.append(ticket.ask())
+        sequence = next(self._sequences)
+        return Request("ask", tracker.shard, tracker.epoch, intents, sequence, now, list(tickets))
 
     def requests_for(self, now: float, tickets: Iterable[Ticket]) -> list[Request]:
         """Renewals and unlocks. Tickets that can't yet be vouched for are left out."""
         requests: list[Request] = []
         filling: dict[Kind, Request] = {}
         for ticket in tickets:
-            if restore := ticket.is_behind():
+            if restore := not ticket.session.open and ticket.is_behind():
                 if (vouched := ticket.can_be_put_back(now)) is None:
                     continue
                 if not vouched:
@@ -113,7 +109,9 @@ class TicketTable:
                 continue
             kind: Kind = "unlock" if ticket.state in TO_REMOVE else "renew"
             if not (request := filling.get(kind)):
-                request = filling[kind] = self._request(kind, now, ticket.tracker)
+                tracker, sequence = ticket.tracker, next(self._sequences)
+                request = Request(kind, tracker.shard, tracker.epoch, [], sequence, now, [])
+                request.seen_fence, filling[kind] = tracker.seen_fence, request
                 requests.append(request)
             request.tickets.append(ticket)
             request.intents.append(ticket.intent(now, restore))
@@ -125,10 +123,11 @@ class TicketTable:
 
     def heartbeat(self, now: float, schedule: Schedule) -> Request:
         """A renewal of nothing. It checks the epoch and the holders, and answers a roll call."""
-        request = self._request("renew", now, schedule.tracker)
-        request.answers, schedule.heartbeat_sent_at = schedule.can_answer(), now
-        if (session := schedule.tracker.session).open:
-            request.witnesses = session.witnesses()
+        tracker, schedule.heartbeat_sent_at = schedule.tracker, now
+        request = Request("renew", tracker.shard, tracker.epoch, [], next(self._sequences), now)
+        request.seen_fence, request.answers = tracker.seen_fence, schedule.can_answer()
+        if tracker.session.open:
+            request.witnesses = tracker.session.witnesses()
         return request
 
     # Replies.

@@ -229,7 +229,7 @@ def test_the_highest_fence_is_reported_within_its_epoch(rig):
     rig.holder()
     rig.ask(rig.new(), "granted", fence=FENCE - 1)
     rig.learn(10)
-    assert rig.heartbeat().seen_fence == FENCE
+    assert rig.heartbeat().seen_fence == rig.request(rig.waiter()).seen_fence == FENCE
     rig.learn(20)
     assert rig.heartbeat().seen_fence == 0
 

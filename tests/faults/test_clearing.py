@@ -49,7 +49,7 @@ def test_a_great_many_locks_of_one_process_survive(server, spawn):
     distributed_lock("other", wait=60).acquire().release()
     print(f"{HELD_LOCKS} locks were put back in {time.monotonic() - started:.1f} s")
     assert is_granting(server.client)
-    assert server.client.dbsize() == HELD_LOCKS + 1
+    assert len(server.client.keys("lock:held:*")) == HELD_LOCKS
     assert not is_free(f"held:{HELD_LOCKS - 1}")
     assert holder.ask() == HELD_LOCKS
 
