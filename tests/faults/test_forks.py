@@ -1,6 +1,7 @@
 """Forks, gevent, and the start and end of a process."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -23,10 +24,10 @@ from django_redislock import *
 """
 
 
-def output_of(program):
+def output_of(program, logged=""):
     command = [sys.executable, "-c", program]
     result = subprocess.run(command, env=program_environment(), capture_output=True, timeout=60)
-    assert result.stderr == b""
+    assert re.fullmatch(logged, result.stderr.decode()), result.stderr
     return result.stdout.decode().split()
 
 
@@ -77,7 +78,8 @@ with distributed_lock("parent", wait=10):  # the keeper's greenlet must not rene
 
 
 def test_greenlets_contend_and_a_fork_stops_the_keeper(server):
-    assert output_of(GEVENT_PROGRAM) == ["100"]
+    logged = r"Lock 'parent' expired without a release by .*\n"
+    assert output_of(GEVENT_PROGRAM, logged) == ["100"]
 
 
 # Not C's fork(), whose child hangs in Python itself if any thread was waiting for the GIL.
@@ -148,7 +150,7 @@ def test_async_locks_work_after_the_main_thread_has_ended(server):
 CLEAR_THE_CACHE_AND_EXIT = """
 import os
 from django.core.cache import cache
-with distributed_lock("a", min_hold=60):
+with distributed_lock("a", min_hold=9):  # a longer one would need the database
     cache.clear()
 os._exit(0)
 """
