@@ -20,7 +20,7 @@ from django_redislock.backends.database.rules import SECOND, Lock, Row
 from django_redislock.backends.messages import Intent, Terms
 from django_redislock.backends.redis import scripts
 
-from ..support.scripts import TTL_MS, Scripts, claim
+from ..support.scripts import TTL_MS, Scripts, intent_text
 
 NAMES = ("a", "b")
 TTL = TTL_MS // 1000
@@ -47,7 +47,7 @@ class Caller:
     def text(self, state, lease=TTL, proof="", restore=False):
         about = f'["host",1,"label",null,false,null,"{proof}"]'
         fence = 0 if state == "waiting" else self.lua_fence
-        return claim(self.id, state, self.mode, fence, restore, lease * 1000, about)
+        return intent_text(self.id, state, self.mode, fence, restore, lease * 1000, about)
 
 
 class Both(Scripts):

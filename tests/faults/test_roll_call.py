@@ -15,7 +15,7 @@ from django_redislock.backends.redis import scripts
 from ..support.jobs import start_holder, start_newcomer
 from ..support.locks import calls, is_free, is_granting
 from ..support.proxy import Proxy
-from ..support.scripts import Scripts, claim, counted_processes
+from ..support.scripts import Scripts, counted_processes, intent_text
 from ..support.waiting import wait_until
 
 
@@ -160,7 +160,7 @@ def test_a_late_subscriber_does_not_stand_in_for_one_that_has_gone(server, clean
         lua.run(scripts.RENEW, [], "0 1")
     assert not is_granting(server.client)
     lua.seconds += 3
-    assert isinstance(lua.run(scripts.ACQUIRE, "a", "try", claim("p-1")), int)
+    assert isinstance(lua.run(scripts.ACQUIRE, "a", "try", intent_text("p-1")), int)
 
 
 def test_a_roll_call_goes_on_while_tickets_are_being_put_back(server, cleanup):
@@ -171,10 +171,10 @@ def test_a_roll_call_goes_on_while_tickets_are_being_put_back(server, cleanup):
     lua.begin_epoch()
     for name in "abcd":
         lua.seconds += 2
-        ticket = claim(f"p-{name}", "holding", fence=1, restore=True)
+        ticket = intent_text(f"p-{name}", "holding", fence=1, restore=True)
         assert lua.run(scripts.RENEW, name, "0 0", ticket) == b"1"
     lua.seconds += 3
-    assert isinstance(lua.run(scripts.ACQUIRE, "e", "try", claim("p-e")), int)
+    assert isinstance(lua.run(scripts.ACQUIRE, "e", "try", intent_text("p-e")), int)
 
 
 def test_the_fake_backend_too_subscribes_again_after_idleness(settings):

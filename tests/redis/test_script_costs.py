@@ -5,7 +5,7 @@ import pytest
 from django_redislock.backends.redis import scripts
 
 from ..support.locks import calls
-from ..support.scripts import Scripts, claim
+from ..support.scripts import Scripts, intent_text
 
 NO_FAST_PATHS = ((b"local function short_cut()", b"local function short_cut() do return end"),)
 READERS = 10_000
@@ -50,14 +50,14 @@ def test_the_fast_paths_store_what_the_general_paths_do(client, how, mode, names
             steps.append((reply, stored(client)))
             return reply
 
-        lua.run(scripts.ACQUIRE, ["other"], "try", claim("p-other"))  # ends the roll call
+        lua.run(scripts.ACQUIRE, ["other"], "try", intent_text("p-other"))  # ends the roll call
         for turn in range(2):  # in one microsecond, so the second fence follows the first
             ids = [f"p-{name}{turn}" for name in names]
-            fence = step(scripts.ACQUIRE, names, how, *[claim(id_, mode=mode) for id_ in ids])
+            fence = step(scripts.ACQUIRE, names, how, *[intent_text(id_, mode=mode) for id_ in ids])
             if mode == "exclusive":
-                assert step(scripts.ACQUIRE, "a", "try", claim("p-late")).startswith(b"busy ")
+                assert step(scripts.ACQUIRE, "a", "try", intent_text("p-late")).startswith(b"busy ")
                 lua.seconds += turn
-                renewal = claim(ids[0], "holding", fence=fence)
+                renewal = intent_text(ids[0], "holding", fence=fence)
                 assert step(scripts.RENEW, "a", f"{fence} 0", renewal) == b"1"
             step(scripts.UNLOCK, names, *ids)
         return steps, set(general)
@@ -78,10 +78,12 @@ class Crowd(Scripts):
         self.ids = [f"p-{n}" for n in range(READERS)]
         if waiting not in self._saved:
             if waiting:
-                self.run(scripts.ACQUIRE, "a", "try", claim("p-writer"))
+                self.run(scripts.ACQUIRE, "a", "try", intent_text("p-writer"))
             pipe = client.pipeline(transaction=False)
             for id_ in self.ids:
-                self.run(scripts.ACQUIRE, "a", "queue", claim(id_, mode="shared"), client=pipe)
+                self.run(
+                    scripts.ACQUIRE, "a", "queue", intent_text(id_, mode="shared"), client=pipe
+                )
             pipe.execute()
             self._saved[waiting] = {key: client.dump(key) for key in client.keys("*")}
         for key, value in self._saved[waiting].items():
@@ -97,17 +99,17 @@ class Crowd(Scripts):
         return int((self.client.hget("lock:", "lock lock:a") or b"- - - 0").split()[3])
 
     def write(self):
-        """Ask as a writer, for as long as the script says that there is litter to clear."""
+        """Ask as a writer, for as long as the script says that ended tickets are left."""
         for _ in range(READERS // 100):
-            if (reply := self.bounded(scripts.ACQUIRE, "queue", claim("p-new"))) != b"again":
+            if (reply := self.bounded(scripts.ACQUIRE, "queue", intent_text("p-new"))) != b"again":
                 break
         return reply
 
 
 FIRST_TO_COME = {
-    "writer": lambda crowd: crowd.bounded(scripts.ACQUIRE, "queue", claim("p-new")),
+    "writer": lambda crowd: crowd.bounded(scripts.ACQUIRE, "queue", intent_text("p-new")),
     "renewal": lambda crowd: crowd.bounded(
-        scripts.RENEW, "0 0", claim("p-9", "holding", "shared", 2**52)
+        scripts.RENEW, "0 0", intent_text("p-9", "holding", "shared", 2**52)
     ),
     "release": lambda crowd: crowd.bounded(scripts.UNLOCK, "p-9"),
     "listing": lambda crowd: crowd.bounded(scripts.INSPECT),
@@ -136,7 +138,7 @@ def test_the_last_of_a_crowd_is_released_by_force_in_one_short_step(client):
 def test_a_writer_waits_for_a_crowd_in_short_steps(client):
     crowd = Crowd(client)
     assert crowd.write() == b"queued"
-    assert crowd.bounded(scripts.RENEW, "0 0", claim("p-new")) == b"1"
+    assert crowd.bounded(scripts.RENEW, "0 0", intent_text("p-new")) == b"1"
     assert crowd.bounded(scripts.UNLOCK, crowd.ids[-1]) == 1
     assert crowd.holders() == READERS - 1
 
@@ -146,7 +148,7 @@ def test_a_crowd_that_waited_for_a_writer_is_admitted_in_short_steps(client):
     crowd.bounded(scripts.UNLOCK, "p-writer")
     for _ in range(READERS // 100):
         if crowd.holders() < READERS:
-            crowd.bounded(scripts.RENEW, "0 0", claim(crowd.ids[-1], mode="shared"))
+            crowd.bounded(scripts.RENEW, "0 0", intent_text(crowd.ids[-1], mode="shared"))
     assert crowd.holders() == READERS
 
 
@@ -154,7 +156,7 @@ def test_a_writer_is_put_back_over_a_snapshot_of_a_crowd_in_short_steps(client):
     crowd = Crowd(client)
     crowd.server = "restarted"
     crowd.begin_epoch()
-    writer = claim("p-new", "holding", fence=2**52, restore=True)
+    writer = intent_text("p-new", "holding", fence=2**52, restore=True)
     verdicts = [crowd.bounded(scripts.RENEW, "0 0", writer) for _ in range(READERS // 100)]
     assert b"".join(verdicts).lstrip(b"a").strip(b"1") == b""
     assert crowd.holders() == 1

@@ -7,7 +7,7 @@ import pytest
 from django_redislock.backends.redis import scripts
 from django_redislock.backends.redis.records import parse_holder
 
-from ..support.scripts import TTL_MS, Scripts, claim
+from ..support.scripts import TTL_MS, Scripts, intent_text
 
 WEEK = 7 * 24 * 3600
 # This label looks like what the scripts add to an adopter's record.
@@ -23,15 +23,15 @@ class HandOver(Scripts):
         self.rest("a", "sender-1", WEEK, mode, IN_TRANSIT)
 
     def adopt(self, id_, proof="proof"):
-        ticket = claim(id_, mode=self.mode, about=ADOPTER)
+        ticket = intent_text(id_, mode=self.mode, about=ADOPTER)
         return self.run(scripts.ACQUIRE, "a", f"sender-1 {proof}", ticket)
 
     def begin_work(self, id_, fence):
-        renewal = claim(id_, "holding", self.mode, fence, about=ADOPTER)
+        renewal = intent_text(id_, "holding", self.mode, fence, about=ADOPTER)
         return self.run(scripts.RENEW, "a", "0 0", renewal)
 
     def holder(self):
-        busy = self.run(scripts.ACQUIRE, "a", "try", claim("other-1"))
+        busy = self.run(scripts.ACQUIRE, "a", "try", intent_text("other-1"))
         return parse_holder(busy.removeprefix(b"busy "), self.epoch)
 
 
@@ -76,7 +76,7 @@ def test_an_adopter_that_is_never_heard_from_gives_way_to_the_next(lua):
 
 def test_the_token_works_for_a_lock_that_its_adopter_has_handed_over_again(lua):
     fence = lua.adopt("p-1")
-    again = claim("p-1", "resting", lua.mode, fence, about=IN_TRANSIT)
+    again = intent_text("p-1", "resting", lua.mode, fence, about=IN_TRANSIT)
     assert lua.run(scripts.RENEW, "a", "0 0", again) == b"1"
     assert lua.adopt("q-1") > fence
 

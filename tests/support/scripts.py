@@ -10,7 +10,7 @@ ABOUT = '["host",1,"label",null,true]'
 START_SECONDS = 4_000_000_000  # so far ahead that Redis itself expires nothing
 
 
-def claim(
+def intent_text(
     id_, state="waiting", mode="exclusive", fence=0, restore=False, lease=TTL_MS, about=ABOUT
 ):
     return f"{id_} {state} {mode} {lease} 1 {fence} 0 {restore:d} {about}"
@@ -37,8 +37,8 @@ class Scripts:
 
     def rest(self, name, id_, seconds, mode="exclusive", about=ABOUT):
         """Take a lock and let it rest, as `min_hold` and a hand-over do."""
-        fence = self.run(scripts.ACQUIRE, [name], "try", claim(id_, mode=mode))
-        resting = claim(id_, "resting", mode, fence, lease=seconds * 1000, about=about)
+        fence = self.run(scripts.ACQUIRE, [name], "try", intent_text(id_, mode=mode))
+        resting = intent_text(id_, "resting", mode, fence, lease=seconds * 1000, about=about)
         assert self.run(scripts.RENEW, [name], "0 0", resting) == b"1"
 
     def fields(self, kind):

@@ -61,7 +61,7 @@ class Link:
         self._grace = grace
         self._on_expiry = on_expiry
         self._replicas = Replicas(config.replicas, clock)
-        self._latest = Subscription()  # that was asked for. Messages belong to it.
+        self._latest = Subscription()  # messages belong to this one, also before it is confirmed
         # Until then, holders that are still sure may not have subscribed again.
         self._undercount_until = -math.inf
         self._was_cut_off = False
@@ -173,8 +173,8 @@ class Link:
     # Requests.
 
     def commands(self, requests: Sequence[Request], identity: Identity) -> list[Command]:
-        met, until, context = self._context
-        if met is not identity or until != self._undercount_until:
+        built_for, until, context = self._context
+        if built_for is not identity or until != self._undercount_until:
             until = self._undercount_until
             min_pause = max(until - self._clock(), 0)
             process, ttl = self.observer.process, self._config.ttl
@@ -186,7 +186,7 @@ class Link:
     async def exchange(
         self, wire: Wire, requests: Sequence[Request], timeout: float
     ) -> list[Outcome]:
-        """On a wire that was greeted."""
+        """The wire must have been greeted, and `presence.good_until` must not have passed."""
         identity, subscription = self.identity, self.subscription
         if not (identity and wire.identity and wire.identity.run_id == identity.run_id):
             raise Unreachable(f"Another Redis server has taken the place of {self._address}.")
@@ -239,7 +239,7 @@ class Link:
             return result
         if isinstance(result, bytes) and result.startswith(b"epoch "):
             epoch = protocol.epoch(result, self._clock(), identity, self._address)
-            epoch.announced &= not self.refused
+            epoch.announced &= not self.refused  # to us, which is what vouching needs
             return Reply(subscription, epoch=epoch)
         if unacknowledged and _makes_sure(request, result):
             return unacknowledged

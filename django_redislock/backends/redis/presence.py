@@ -54,9 +54,9 @@ class Presence:
     def join(self, now: float) -> Channels:
         self.idle, self._renewed_at = False, now
         counted = (self._prefix + b"all", self.own_channel)
-        if not self._server_clock:
+        if not (reading := self._server_clock):
             return counted
-        server_time, our_time = self._server_clock
+        server_time, our_time = reading
         deadline = server_time + (now + self._lease - our_time) * _FASTEST_CLOCK
         where = to_bytes(f"{socket.gethostname()} (pid {os.getpid()})")
         return (*counted, b"%b %d %b" % (self.own_channel, math.ceil(deadline * 1e3), where))
@@ -88,7 +88,7 @@ class Presence:
         return -math.inf < self.good_until < now and now > self._renewed_at + _RENEW_EVERY
 
     def disconnected(self) -> None:
-        self.good_until, self.idle = math.inf, False
+        self.good_until, self.idle, self._server_clock = math.inf, False, None
 
     def _may_leave(self, now: float) -> bool:
         return now >= self.used_at + IDLE_AFTER and self._observer.is_idle()

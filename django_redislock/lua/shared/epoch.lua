@@ -6,7 +6,7 @@
 
 local FORMAT = '1'
 local UNKNOWN = '?'
-local NEXT_BATCH_MS = 500
+local NEXT_BATCH_MS = 500  -- how long a process may take between batches that it puts back
 local EPOCH_FIELDS = {'format', 'epoch', 'origin', 'roll', 'fence'}
 
 local server_changed = false  -- another server wrote the records, and no epoch has begun here yet
@@ -16,7 +16,8 @@ local function last_fence()
 end
 
 -- How the epoch began. Its roll call ends between `earliest_end` and `latest_end`, and was
--- `announced` to so many `subscribers`. `started` is when the server did.
+-- `announced` if the server allows messages. `subscribers` is how many answers it expects, and
+-- `started` is when the server started.
 local function save_origin()
   changed.origin = string.format('%d %s %d %d %d %d %d %d', epoch.carried and 1 or 0,
     epoch.previous, epoch.announced and 1 or 0, epoch.began, epoch.started, epoch.earliest_end,
@@ -137,7 +138,7 @@ local function enter_epoch(seen_fence)
     return nil
   end
   commit()
-  return string.format('epoch %s %s %d %s %d %d', epoch.id, epoch.previous,
+  return string.format('epoch %s %s %d %d %d %d', epoch.id, epoch.previous,
     math.max(now - epoch.began, 0), epoch.announced and 1 or 0, roll_call and 1 or 0,
     changed.epoch and 1 or 0)
 end

@@ -1,6 +1,7 @@
 -- The roll call that opens each epoch. Nothing is granted while it lasts, and processes
 -- put their tickets back and answer. It waits for each subscriber of the channel 'all',
--- since one that is silent may be a holder in a long C call.
+-- since one that is silent may be a holder in a long C call. Idle processes don't subscribe, and
+-- each of the others says until when it must be waited for (see presence.py).
 
 local GRACE_MS = 2750  -- longer than a holder stays sure without a reply
 local CALL_AGAIN_MS = 100
