@@ -45,7 +45,7 @@ class Frame:
 class Stack:
     status: Status
     runner: str | None = None  # "thread", "task" or "greenlet"
-    runner_id: int | None = None  # as in a ticket's id
+    runner_id: int | None = None  # its id(), as in a ticket's id
     frames: tuple[Frame, ...] = ()  # the outermost first
     left_out: int = 0  # frames from the middle
 
@@ -63,13 +63,15 @@ class Stack:
         )
 
 
-def stack_of(runner: object) -> Stack:
+def stack_of(runner: Any) -> Stack:
     """Of a thread or task of this process, which goes on undisturbed."""
     kind, frames = "thread", []
     if isinstance(runner, asyncio.Future):
         kind, frames = "task", _task_frames(runner)
-    elif isinstance(runner, threading.Thread) and _is_alive(runner):
-        frames = _callers(sys._current_frames().get(runner.ident or 0))
+    elif (
+        runner in threading.enumerate()
+    ):  # a thread that has ended may share its ident with another
+        frames = _callers(sys._current_frames().get(runner.ident))
         if not frames:
             kind, frames = "greenlet", _callers(_greenlet_frame(runner))
     if not frames:
@@ -77,11 +79,6 @@ def stack_of(runner: object) -> Stack:
     left_out = max(len(frames) - _INNERMOST - _OUTERMOST, 0)
     del frames[_OUTERMOST : _OUTERMOST + left_out]
     return Stack("running", kind, id(runner), tuple(map(_describe, frames)), left_out)
-
-
-def _is_alive(thread: threading.Thread) -> bool:
-    """Unlike `is_alive()`, this also serves threads that were not started through `threading`."""
-    return thread in threading.enumerate()
 
 
 def _greenlet_frame(thread: threading.Thread) -> FrameType | None:

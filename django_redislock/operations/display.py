@@ -182,16 +182,16 @@ def event_name(event: Event) -> str:
 def what_happened(event: Event) -> str:
     """As a sentence about the holder or caller that `who` names."""
     if event.kind == "forced":
-        words = _("Taken from it by %(by)s after %(time)s.")
-        words = _("Taken from it by %(by)s.") if event.seconds is None else words
+        words = _("The lock was taken from it by %(by)s, after %(time)s.")
+        words = _("The key was deleted by %(by)s.") if event.seconds is None else words
     elif event.kind == "expired" and event.in_transit:
-        words = _("Handed to a task, which didn't resume it in time.")
+        words = _("It handed the lock to a task, which didn't resume it in time.")
     else:
         words = {
             "lost": _("It lost its lease, %(time)s after it took the lock."),
             "expired": _("It died or stalled, and its lease ran out after %(time)s."),
             "timeout": _("It gave up after waiting %(time)s for %(holder)s."),
-            "skipped": _("Its run was skipped for %(holder)s."),
+            "skipped": _("Its run was skipped, as %(holder)s had the lock."),
             "forgot": _(
                 "It found that Redis at %(server)s had lost track of its locks, as in a flush, "
                 "a restart or a failover."

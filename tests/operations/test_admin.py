@@ -205,6 +205,19 @@ def test_the_confirmation_says_that_a_queued_task_will_still_run(server, operato
     assert (len(queue), queue.run_next()) == (2, "ran")
 
 
+def test_the_time_in_transit_goes_on_through_a_flush(server, operator):
+    def in_transit_for():
+        return get_lock("a").holders[0].renewed_ago
+
+    lease = distributed_lock("a").acquire()
+    wait_until(lambda: get_lock("a").holders[0].held_for > 0.3)
+    lease.hand_over(within=600)
+    before = wait_until(lambda: (seconds := in_transit_for()) > 0.5 and seconds)
+    server.client.flushall()
+    [holder] = wait_until(lambda: get_lock("a")).holders
+    assert before - 0.01 < holder.renewed_ago < holder.held_for - 0.25
+
+
 def test_release_asks_first_and_is_logged(deployment, operator, holder, forced):
     child = holder("a")
     page = select_all(operator)

@@ -10,9 +10,11 @@ from urllib.parse import urljoin
 import pytest
 from django.contrib.admin.models import LogEntry
 from django.test import Client
+from django.utils import timezone
 from playwright.sync_api import expect, sync_playwright
 
-from django_redislock import distributed_lock, get_lock, list_locks
+from django_redislock import LockBusy, distributed_lock, get_lock, list_locks
+from django_redislock.beat.ticks import Tick
 from django_redislock.operations.names import spell
 
 from ..support.deployments import Cluster
@@ -292,6 +294,82 @@ def test_a_refresh_fills_an_empty_list_and_says_when_it_stops(visit, server, tak
         follow(page, "Back to the quick list")
         page.context.clear_cookies()
         refresh_until(page, lambda: "may be out of date" in status.inner_text())
+
+
+def test_space_cancels_and_back_after_a_release_leads_to_the_list(visit, take):
+    take("a"), take("b")
+    with visit(*OPERATOR) as page:
+        follow(page, "a")
+        press(page, "Release the lock")
+        with page.expect_navigation():
+            page.get_by_role("button", name="No, take me back").press("Space")
+        assert names(page) == ["a", "b"]
+        box(page, "a").check()
+        run_action(page)
+        press(page, "Yes, release")
+        for _ in range(2):
+            assert page.go_back().request.method == "GET"
+            assert names(page) == ["b"]
+        follow(page, "b")
+        press(page, "Release the lock")
+        press(page, "Yes, release")
+        assert page.go_back().request.method == "GET"
+        assert "0 locks" in page.inner_text("main")
+
+
+def hang(parent, name):
+    with distributed_lock(name, on_lost="log"):
+        parent.send("hanging")
+        parent.recv()
+
+
+def test_from_a_timeout_to_the_holders_stack_on_a_phone(visit, spawn):
+    name = ODD_NAMES[0] + "x" * 30
+    spawn(hang, name).recv()
+
+    def pay():
+        pass
+
+    pay.__qualname__ = ODD_NAMES[0]  # in its label and its key
+    with pytest.raises(LockBusy):
+        distributed_lock(name, wait=0.01)(pay)()
+
+    def is_plain_and_fits():
+        assert ODD_NAMES[0] in page.inner_text("main")
+        assert page.locator("main img").count() == 0
+        widths = "all => all.filter(one => one.scrollWidth > one.clientWidth).length"
+        assert page.locator("html, .module").evaluate_all(widths) == 0
+
+    with visit(*OPERATOR, viewport=PHONE) as page:
+        follow(page, "Contention")
+        follow(page, f"{__name__}.{ODD_NAMES[0]}")
+        is_plain_and_fits()
+        bar = page.locator(".lock-day rect.lock-turned-away")
+        assert bar.bounding_box()["height"] > 150
+        page.goto(urljoin(page.url, LOCKS))
+        follow(page, "History")
+        follow(page, "Timeout")
+        search(page, "nothing")
+        assert "No events were found." in page.inner_text("main")
+        search(page, "<IMG*x")
+        assert "kind=timeout" in page.url
+        is_plain_and_fits()
+        follow(page, name)
+        assert "It gave up after waiting" in page.inner_text(".lock-events")
+        is_plain_and_fits()
+        press(page, "Show its stack")
+        assert "hang" in page.locator(".lock-own-code code").all_inner_texts()
+        is_plain_and_fits()
+        follow(page, "Back to the lock")
+        assert page.inner_text("#content h1") == name
+
+
+def test_a_long_beat_entry_wraps_on_a_phone(visit, monkeypatch):
+    tick = Tick("shop", "shop.tasks.report_low_stock" * 4, timezone.now(), "worker-1 (pid 7)")
+    monkeypatch.setattr("django_redislock.admin.history.list_ticks", lambda using: [tick])
+    with visit("view_lock", at=f"{LOCKS}beat/", viewport=PHONE) as page:
+        for text in (tick.entry, "s ago", tick.sent_by):
+            expect(page.get_by_text(text)).to_be_in_viewport(ratio=1)
 
 
 def test_a_double_click_has_one_result(visit, take):

@@ -203,7 +203,7 @@ def test_release_stuck_frees_only_stuck_holders(deployment, take, holder):
     assert redislock("release", "--stuck") == "Nothing is stuck.\n"
 
 
-def test_release_stuck_leaves_cache_entries_and_other_programs_locks(deployment, settings, holder):
+def test_release_stuck_leaves_cache_entries_and_other_programs_locks(server, settings, holder):
     settings.REDISLOCK = {"default": {}, "old": {"KEY_PREFIX": ":1:"}}
     cache.set_many({"prices": 1, "stock": 2}, timeout=None)
     set_foreign_keys("theirs")

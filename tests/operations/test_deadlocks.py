@@ -1,6 +1,7 @@
 """Holders that wait for each other."""
 
 import asyncio
+import threading
 from dataclasses import replace
 
 import pytest
@@ -171,3 +172,29 @@ def test_tasks_of_one_thread_are_told_apart(server, threads):
     wait_until(lambda: redislock_json("show", "c")["holders"][0]["waits_for"] == "a")
     force_release("a")
     work.result()
+
+
+def test_a_lease_that_another_thread_has_entered_is_in_no_circle(server, spawn, threads):
+    entered, done = threading.Event(), threading.Event()
+
+    def work(lease):
+        with lease:
+            entered.set()
+            done.wait(60)
+
+    def pass_on_and_take_another():
+        threads.submit(work, distributed_lock("a").acquire())
+        entered.wait(60)
+        distributed_lock("b", wait=60).acquire().release()
+
+    other = spawn(take_both, "b", "a")
+    other.recv()
+    first = threads.submit(pass_on_and_take_another)
+    entered.wait(60)
+    other.send()
+    wait_until(lambda: sum(w.waiting_for > 0.6 for one in list_locks() for w in one.queue) == 2)
+    assert find_circles(list_locks())
+    wait_until(lambda: not any(one.stuck for one in list_locks()))  # a slow answer counts as none
+    done.set()
+    first.result()
+    assert other.recv() == "done"

@@ -12,6 +12,7 @@ from django_redislock import (
     distributed_lock,
     force_release,
     get_lock,
+    list_events,
     list_locks,
 )
 from django_redislock.backends import get_backend
@@ -157,7 +158,8 @@ def test_foreign_keys_of_other_types_and_with_an_expiry(server):
     ]
     assert 70 < get_lock("empty").holders[0].expires_in <= 100
     assert all(force_release(name) for name in names())
-    assert server.client.keys() == [b"locksmith"]
+    assert len(list_events()) == 3
+    assert sorted(server.client.keys()) == [b"lock:django_redislock:history:forced", b"locksmith"]
 
 
 def test_listing_leaves_the_locks_of_a_longer_prefix_alone(server, settings, take):

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import urllib.request
 
-from django_redislock import list_locks
+from django_redislock import list_events, list_locks
+from django_redislock.backends.history.events import KINDS
 
 from ..support.children import ROOT
 from ..support.waiting import wait_until
+from .support import redislock, redislock_json
 
 
 def test_it_serves_the_admin_with_live_and_stuck_locks(server, use_redis, cleanup):
@@ -27,9 +29,14 @@ def test_it_serves_the_admin_with_live_and_stuck_locks(server, use_redis, cleanu
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
         assert b"Log in" in page.read()
 
-    wait_until(lambda: sum(lock.waiters for lock in list_locks()) == 3)
+    stuck = ["exchange-rates", "import:supplier-7", "legacy", "warehouse:north", "warehouse:south"]
+    wait_until(lambda: [lock.name for lock in list_locks() if lock.stuck] == stuck)
+    wait_until(lambda: sum(lock.waiters for lock in list_locks()) == 5)
     locks = list_locks()
-    assert [lock.name for lock in locks if lock.stuck] == ["import:supplier-7", "legacy"]
+    assert "deadlock" in locks[3].stuck
+    assert "in fetch_rates_from_the_bank" in redislock("show", "exchange-rates", "--stack")
+    assert {event.kind for event in list_events()} == set(KINDS)
+    assert redislock_json("contention")[0]["key"] == "product:{product_id}"
     assert {lock.mode for lock in locks} == {"exclusive", "shared", "semaphore", "foreign"}
     serve.terminate()
     assert serve.wait(30) == 0

@@ -32,8 +32,8 @@ class History:
     def __init__(self, store: HistoryStore | None = None, keep_for: float = 0) -> None:
         """Without a store, or for 0 seconds, it keeps nothing."""
         self.keep_for = keep_for if store else 0
-        self._store = store if keep_for else None
-        self._writer = Writer(self._store, keep_for) if self._store else None
+        self.store = store if keep_for else None
+        self._writer = Writer(self.store, keep_for) if self.store else None
 
     # What happened to a caller in this process.
 
@@ -112,7 +112,7 @@ class History:
 
     def _flushed_store(self) -> HistoryStore | None:
         self.flush()
-        return self._store
+        return self.store
 
     def _count(self, terms: Terms, waited: float, got_it: bool) -> None:
         if self._writer:

@@ -1,0 +1,63 @@
+"""A made-up day for `serve.py`. Real events are never backdated, so it writes to the store itself.
+
+The nightly import runs long, so the next runs are skipped, and then its process is killed.
+Later a hung stocktake makes checkouts time out, until an operator releases its lock.
+"""
+
+import random
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from django_redislock.backends import get_backend
+from django_redislock.backends.history.events import Event, Kind, encode, utc
+from django_redislock.backends.history.store import HOUR, Tally
+
+IMPORT = {"name": "import:supplier-7", "label": "command import_catalogue"}
+STOCKTAKE = {
+    "name": "product:42",
+    "label": "task shop.tasks.book_stocktake",
+    "host": "worker-1",
+    "pid": 877,
+}
+CHECKOUT = {"name": "product:42", "label": "POST shop.views.checkout", "host": "web-2", "pid": 310}
+STOCKTAKE_HOURS_AGO = 6
+
+
+def record_a_day() -> None:
+    store = get_backend().history.store
+    assert store, "The example keeps a history."
+    for event in events():
+        store.add_events(event.kind, {secrets.token_hex(16): encode(event)})
+    store.add_tallies(list(tallies()))
+
+
+def events() -> Iterator[Event]:
+    def event(hours_ago: float, kind: Kind, **details: Any) -> Event:
+        return Event(utc(time.time() - hours_ago * HOUR), kind, **details)
+
+    yield event(11, "forgot", name=None, host="web-1", pid=204, label=None, server="redis:6379")
+    for number in range(3):
+        slow = "command import_catalogue on worker-2 (pid 1402)"
+        run = {"host": "worker-3", "pid": 2210 + 7 * number, "holder": slow}
+        yield event(9.75 - number / 4, "skipped", **IMPORT, **run)
+    yield event(8.9, "expired", **IMPORT, host="worker-2", pid=1402, seconds=3960)
+    for minutes, count in ((2, 3), (5, 8), (9, 5)):
+        wait = {"seconds": 10, "holder": "task shop.tasks.book_stocktake on worker-1 (pid 877)"}
+        yield event(STOCKTAKE_HOURS_AGO - minutes / 60, "timeout", **CHECKOUT, **wait, count=count)
+    yield event(STOCKTAKE_HOURS_AGO - 0.2, "forced", **STOCKTAKE, seconds=720, by="admin")
+    yield event(STOCKTAKE_HOURS_AGO - 0.2001, "lost", **STOCKTAKE, seconds=720)
+
+
+def tallies() -> Iterator[Tally]:
+    chance, now = random.Random(1), int(time.time()) // HOUR * HOUR
+    for hours_ago in range(24):
+        hour, trade = now - hours_ago * HOUR, 1 + abs(hours_ago - 9) % 12
+        waited = chance.randint(4 * trade, 7 * trade)
+        checkouts = Tally(hour, "product:{product_id}", waited, 0, waited * 0.12, 0.4)
+        if hours_ago == STOCKTAKE_HOURS_AGO:
+            checkouts.add(Tally(hour, checkouts.key, 0, 16, 160, 10))
+        yield checkouts
+        yield Tally(hour, "shop.images.resize", trade, 0, trade * 2.1, 3.5)
+    yield Tally(now - 9 * HOUR, "import:supplier-{pk}", turned_away=3)
