@@ -15,7 +15,7 @@ from typing import Any
 
 import redis
 from billiard import current_process  # type: ignore[import-untyped]
-from celery.beat import BeatLazyFunc
+from celery.beat import BeatLazyFunc, SchedulingError
 from kombu.exceptions import OperationalError
 
 from ..api.tasks.celery import CeleryTask
@@ -189,7 +189,7 @@ class OncePerTickMixin:
             if task and rules_of(task.run):
                 return _enqueue_once(task, self.reserve(entry) if advance else entry, producer)  # type: ignore[attr-defined]
             return super().apply_async(entry, producer, advance, **kwargs)  # type: ignore[misc]
-        except Exception as error:
+        except SchedulingError as error:
             if self._sending and _is_transient(error):
                 raise _NotPublished(error) from error
             raise
@@ -291,12 +291,15 @@ class OncePerTickMixin:
 
 def _enqueue_once(task: Any, entry: Entry, producer: Any) -> Any:
     """So that ticks don't pile up behind a slow run or a stopped worker."""
-    args = [_evaluated(value) for value in entry.args or ()]
-    kwargs = {name: _evaluated(value) for name, value in (entry.kwargs or {}).items()}
-    headers = {**(entry.options.get("headers") or {}), "celery_beat_task": True}
-    options = {**entry.options, "headers": headers, "producer": producer}
-    request = Request(CeleryTask(task, **options), args, kwargs)
-    return request.make_for_beat(entry.name, has_headers=bool(headers.keys() - _BEATS_HEADERS))
+    try:
+        args = [_evaluated(value) for value in entry.args or ()]
+        kwargs = {name: _evaluated(value) for name, value in (entry.kwargs or {}).items()}
+        headers = {**(entry.options.get("headers") or {}), "celery_beat_task": True}
+        options = {**entry.options, "headers": headers, "producer": producer}
+        request = Request(CeleryTask(task, **options), args, kwargs)
+        return request.make_for_beat(entry.name, bool(headers.keys() - _BEATS_HEADERS))
+    except Exception as error:
+        raise SchedulingError(f"Couldn't apply scheduled task {entry.name}: {error}") from error
 
 
 def _evaluated(value: object) -> object:

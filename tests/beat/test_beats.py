@@ -15,6 +15,8 @@ from ..support.waiting import wait_until
 from .programs import gaps
 from .rows import add_one_off_now, stored
 
+pytestmark = pytest.mark.slow
+
 PERIOD = 2
 ENTRIES = {"interval": PERIOD, "cron": None}
 

@@ -86,6 +86,7 @@ def test_a_claim_and_a_loss_in_the_middle_of_a_look(world, monkeypatch):
     assert world.senders() == [first]
 
 
+@pytest.mark.slow
 def test_long_schedules_are_not_pushed_back_however_often_the_cache_is_cleared(world):
     entries = {
         "job": DAY,

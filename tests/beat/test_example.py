@@ -9,6 +9,8 @@ import pytest
 
 from ..support.children import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(start_redis, tmp_path):

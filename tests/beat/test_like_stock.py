@@ -161,6 +161,7 @@ class Story:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_three_of_ours_send_what_one_stock_beat_does(world, seed):
     stock = Story(world, seed, stock=True).play()
     story = Story(world, seed, stock=False)

@@ -68,6 +68,7 @@ def test_beats_started_at_different_times_send_each_tick_once(world):
     ],
     ids=["interval", "minutes", "daily", "weekly", "solar"],
 )
+@pytest.mark.slow
 def test_one_beat_or_three_send_what_one_stock_beat_does(world, schedule, span, step):
     stock = ticks_of(world, 1, schedule, span, step, scheduler=STOCK[world.kind])
     assert len(stock) >= 2
@@ -90,6 +91,7 @@ def test_a_schedule_that_ignores_the_last_run_is_sent_once(world):
 
 
 @pytest.mark.parametrize("change", [CLOCKS_GO_FORWARD, CLOCKS_GO_BACK], ids=["forward", "back"])
+@pytest.mark.slow
 def test_daily_jobs_run_once_a_day_across_daylight_saving(world, change):
     world.origin = change - timedelta(hours=26)
     entries = {
@@ -106,6 +108,7 @@ def test_daily_jobs_run_once_a_day_across_daylight_saving(world, change):
 
 
 @pytest.mark.parametrize("change", [CLOCKS_GO_FORWARD, CLOCKS_GO_BACK], ids=["forward", "back"])
+@pytest.mark.slow
 def test_frequent_jobs_cross_daylight_saving_as_with_one_stock_beat(world, change):
     world.origin = change - timedelta(minutes=30)
     for schedule in (10 * MINUTE, in_berlin(world, minute="*/15")):

@@ -204,12 +204,14 @@ def test_on_shards(simulation, start_redis, use_redis):
     survives_a_flush(simulation, servers)
 
 
+@pytest.mark.slow
 def test_on_a_cluster(simulation, start_redis, use_redis):
     cluster = Cluster(start_redis)
     use_redis(cluster.urls, **cluster.options)
     survives_a_flush(simulation, cluster.primaries())
 
 
+@pytest.mark.slow
 def test_under_sentinel_and_through_a_failover(simulation, start_redis, use_redis):
     deployment = SentinelSet(start_redis)
     use_redis(deployment.url, **deployment.options)

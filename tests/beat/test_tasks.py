@@ -14,6 +14,8 @@ from ..support.servers import RedisServer, cache_settings
 from ..support.waiting import wait_until
 from .programs import Site
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["prefork", "threads", "gevent"])
 def running_site(request, tmp_path_factory):

@@ -26,6 +26,7 @@ def await_tick_from(site, beat):
     wait_until(sent, 60)
 
 
+@pytest.mark.slow
 def test_a_rolling_deploy_repeats_no_tick(site, kind):
     [old] = site.start_beats(["old"], ENTRIES, code=release("0.2"), GRACE=0.2)
     await_tick_from(site, old)
@@ -54,6 +55,7 @@ def test_a_rolling_deploy_repeats_no_tick(site, kind):
 
 
 @pytest.mark.parametrize("kind", ["database"])
+@pytest.mark.slow
 def test_the_previous_release_leaves_a_one_off_task_that_is_being_published(site):
     site.broker.client.set("slow broker", "")
     add_one_off_now("once")
