@@ -13,17 +13,14 @@ from django_redislock.backends.messages import (
     Unreachable,
 )
 from django_redislock.backends.redis.link import Link
-from django_redislock.backends.redis.listener import LONGEST_PAUSE, LOOK_EVERY
 from django_redislock.backends.redis.servers.errors import Demoted
-from django_redislock.backends.redis.servers.subscriber import PING_AFTER
 from django_redislock.exceptions import LockUnavailable
-from django_redislock.utils.backoff import backoff
 
 from .clockwork import Promise
+from .listener import Listener
 from .servers import ADDRESS, REGISTRY, ReadOnly, refusal
 
 SHARD = Shard(REGISTRY)
-CONFIRMED, PONG = object(), object()  # replies that come among a subscription's messages
 
 
 class Connection:
@@ -171,13 +168,11 @@ class Host(BaseBackend):
         self.just_sent = {}  # the connection of the last request of each kind
         self.told_of_an_epoch = False
         self._idle = []
-        self._callers = []  # who wait for the subscription
-        self._hurry = process.alarm()
 
     def start(self):
         clock = self.process.clock
         self.link = Link(self.config, ADDRESS, b"lock:0:", self.observer, lambda key: SHARD, clock)
-        self._listening = False
+        self._listener = Listener(self)
 
     def latency(self):
         if self.clockwork.now < self.unlucky_until and self.chance.random() < 0.1:
@@ -203,7 +198,16 @@ class Host(BaseBackend):
     def shard_of(self, name):
         return SHARD
 
-    async def _connect(self, timeout):
+    async def connect(self, timeout):
+        connection = await self._open(timeout)
+        try:
+            await self._greet(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    async def _open(self, timeout):
         wait = self.cut_until - self.clockwork.now
         await self.process.sleep(min(max(wait, 0) + self.world.latency + 2 * self.delay, timeout))
         if self.clockwork.now < self.cut_until:
@@ -212,25 +216,23 @@ class Host(BaseBackend):
             down = Down("connection refused")
             down.address = ADDRESS if self.world.is_down() else "an address that was given up"
             raise down
-        connection = Connection(self, self.node)
-        try:
-            await self.link.greet(connection)
-        except BaseException:
-            connection.close()
-            raise
+        return Connection(self, self.node)
+
+    async def _greet(self, connection):
+        await self.link.greet(connection)
         if connection.node is not self._last_met:
             self._last_met, self.met_server_at = connection.node, self.clockwork.now
-        return connection
 
     async def exchange(self, requests, timeout=TIMEOUT):
         connection = None
         try:
+            connection = self._idle.pop() if self._idle else await self._open(timeout)
             if self.process.clock() >= self.link.presence.good_until:
-                await self._catch_up()
-            connection = self._idle.pop() if self._idle else None
-            if not connection:
-                connection = await self._connect(timeout)
-                await self._catch_up()
+                await self._listener.catch_up()
+            if not connection.identity:
+                await self._greet(connection)
+                if not self.link.subscription:
+                    await self._listener.catch_up()
             self.just_sent[requests[0].kind] = connection
             outcomes = await self.link.exchange(connection, requests, timeout)
         except BaseException as error:
@@ -259,84 +261,10 @@ class Host(BaseBackend):
             self.world.safety.saw_exchange(self, [intent.id for intent in request.intents])
 
     def post(self, request):
-        if self._idle and (connection := self._idle[-1]).open_here:
-            connection.post(self.link.commands([request], connection.identity))
-
-    async def _catch_up(self):
-        if not self._listening:
-            self._listening = True
-            self.process.start(self._keep_listening())
-        link = self.link
-        if link.refused:
-            return
-        link.presence.used_at = self.process.clock()
-        self._callers.append(caller := self.process.alarm())
-        self._hurry.ring()
-        if not link.is_counted():
-            await caller.wait(TIMEOUT)
-        link.require_presence()
-
-    def _wake_callers(self):
-        while self._callers:
-            self._callers.pop(0).ring()
-
-    async def _keep_listening(self):
-        failures, link = 0, self.link
-        while b"SUBSCRIBE" not in self.world.refused:
-            connection, failures = None, failures + 1
-            try:
-                connection = await self._connect(TIMEOUT)
-                channels = await link.first_channels(connection)
-                await connection.call([(b"SUBSCRIBE", *channels)], TIMEOUT)
-                failures = 0
-                link.subscribed(connection.identity)
-                await self._listen(connection)
-            except LockUnavailable:
-                pass
-            link.unsubscribed()
-            if connection:
-                connection.close()
-            if failures:
-                self._wake_callers()
-                await self._hurry.wait(backoff(failures, LONGEST_PAUSE, self.chance))
-        while True:  # as after each new connection's attempt
-            link.refused = True
-            self._wake_callers()
-            await self._hurry.wait(3600)
-
-    async def _listen(self, connection):
-        """As `Listener._listen` and its `Subscriber` do."""
-        link, clock = self.link, self.process.clock
-        heard_at, pinged_at, changing = clock(), None, False
-        while link.listening and (connection.open_here or connection.inbox):
-            if not changing:
-                link.channels_confirmed()
-                if wanted := link.next_channels():
-                    connection.post([(b"SUBSCRIBE", *wanted)], answer=CONFIRMED)
-                    changing = True
-            if self._callers and link.is_counted():
-                self._wake_callers()
-            began = clock()
-            if link.presence.idle and not changing:
-                if await self._hurry.wait(LOOK_EVERY):
-                    continue
-            elif not connection.inbox:
-                connection.waiting = Promise()
-                await connection.waiting.wait(self.process.deadline(LOOK_EVERY))
-            if connection.inbox:
-                text, heard_at, pinged_at = connection.inbox.popleft(), clock(), None
-                if text is CONFIRMED:
-                    changing = False
-                elif text is not PONG:
-                    link.hear(text)
-                    self.world.safety.saw_delivery(text)
-            elif changing and link.presence.is_overdue(began):
-                return
-            elif pinged_at is None and clock() > heard_at + PING_AFTER:
-                connection.post([(b"PING",)], answer=PONG)
-                pinged_at = clock()
-            elif pinged_at is not None and began > pinged_at + TIMEOUT:
-                return
+        if self._idle and self.process.clock() < self.link.presence.good_until:
+            connection = self._idle[-1]
+            if connection.open_here:
+                connection.post(self.link.commands([request], connection.identity))
 
     def close(self):
         for connection in list(self.connections):

@@ -1,7 +1,7 @@
-"""A healthy holder keeps its lock through these."""
+"""Through these a healthy holder keeps its lock, and a healthy caller is served."""
 
-from .. import faults
-from ..callers import NAMES
+from .. import conditions, faults
+from ..callers import NAMES, SEMAPHORE
 from .cues import (
     at_work,
     delay_messages,
@@ -72,12 +72,25 @@ def flush_just_after_a_return(world):
     world.deal(faults.flush)
 
 
+@plot(mixed=False, long_turns=0)
+def flush_while_an_idle_process_is_frozen(world):
+    world.deal(conditions.frozen_while_idle)
+    pause(world, 0, 3)
+    world.deal(faults.flush)
+
+
 # Waiters are served in order, and one that freezes holds the others up only briefly.
 
 
 @plot(mixed=False, pace=0.1, long_turns=0, others_work=0.3, waits=[10])
 def crowd(world):
     world.deal(faults.new_process)
+
+
+@plot(mixed=False, pace=0.3, others_work=1, waits=[10], locks=[(["pool"], SEMAPHORE)])
+def deploy_with_another_limit(world):
+    world.deal(faults.new_process)
+    world.deal(faults.change_limit)
 
 
 @plot(mixed=False, long_turns=0, others_work=1, waits=[10])

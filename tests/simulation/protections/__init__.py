@@ -9,13 +9,13 @@ from unittest import mock
 
 from django_redislock.backends.redis.servers.script import by_sha
 
-from . import core, queue, scripts, servers, vouching
+from . import core, presence, queue, scripts, servers, vouching
 
 # For each: the plot that soon shows its absence, or None if chance does, where it is, its text,
 # and what takes its place.
 PROTECTIONS = {
     name: protection
-    for module in (core, queue, scripts, servers, vouching)
+    for module in (core, presence, queue, scripts, servers, vouching)
     for name, protection in module.PROTECTIONS.items()
 }
 

@@ -1,7 +1,7 @@
 """The protections in the core."""
 
 from django_redislock.core.callers import _pause_after
-from django_redislock.core.epoch import EpochTracker, _RollCalls
+from django_redislock.core.epoch import EpochTracker, Session, _RollCalls
 from django_redislock.core.schedule import Schedule
 from django_redislock.core.table import TicketTable
 from django_redislock.core.ticket import Ticket
@@ -45,6 +45,7 @@ PROTECTIONS = {
         "_end_of(intent.lease, sent_at)",
         "_end_of(intent.lease, now)",
     ),
+    "witnesses": ("failover-behind-a-proxy", Session.check, "for id_ in missing", "for id_ in ()"),
     "repeated-announcement": (
         None,
         _RollCalls.announced,

@@ -1,4 +1,4 @@
-"""The order of the queue, which no overlap would show."""
+"""Who is admitted from the queue, and in what order."""
 
 LUA = None
 
@@ -10,5 +10,11 @@ PROTECTIONS = {
         "after = lock.next_up "
         "before = after == NONE and lock.last or find_ticket(after).before "
         "lock.next_up = NONE",
+    ),
+    "one-limit-at-a-time": (
+        "deploy-with-another-limit",
+        LUA,
+        "lock.value and lock.value ~= key_value(ticket) then",
+        "lock.value and not tonumber(ticket.mode) and lock.value ~= key_value(ticket) then",
     ),
 }
