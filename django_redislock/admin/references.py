@@ -38,7 +38,7 @@ def from_fields(values: Iterable[str]) -> list[Shown]:
 
 
 def fingerprint(lock: LockInfo, holder: HolderInfo) -> str:
-    """Short enough for a page to carry one for each holder on all the other pages."""
+    """A short hash of a holder. For "Select all", a page carries one for each listed holder."""
     text = json.dumps([lock.using, lock.name, holder.id])
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 

@@ -28,7 +28,7 @@ class ReleaseView(Page):
         return bool(self.model_admin.has_release_permission(self.request))
 
     def get(self, request: HttpRequest) -> HttpResponse:
-        """The login page leads here, and has dropped the form."""
+        """After an expired session, the login redirects here without the posted selection."""
         text = _("Nothing was released. If you had to log in again, select the locks once more.")
         return self._back(messages.WARNING, [text])
 

@@ -1,4 +1,4 @@
-"""From what an operator selected to what may be released now, with each difference in words."""
+"""Which of the selected locks may still be released, with a note for each that has changed."""
 
 from __future__ import annotations
 
@@ -102,13 +102,13 @@ class Selection:
 
 
 def quoted(using: str, name: str) -> str:
-    """A lock in a sentence."""
+    """A lock's name as a message gives it."""
     words = _("“%(name)s” (alias %(alias)s)") if len(conf.configured()) > 1 else _("“%(name)s”")
     return words % {"name": shorten(name), "alias": using}
 
 
 def first_few(sentences: list[str]) -> list[str]:
-    """As many as suit the admin's messages."""
+    """The first sentences, and a count of the rest, to keep a message short."""
     if (more := len(sentences) - _MOST_NAMED) <= 0:
         return sentences
     return [*sentences[:_MOST_NAMED], ngettext("And %d more.", "And %d more.", more) % more]

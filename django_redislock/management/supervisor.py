@@ -67,7 +67,7 @@ class _Watchdog:
             [sys.executable, "-I", "-S", _WATCHDOG_FILE, str(kill_after)],
             os.environ,
             file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0)],
-            # Out of reach of whatever is aimed at us or at our group.
+            # So that no signal for us or our process group ends it.
             setpgroup=0,
             setsigmask=signal.valid_signals(),
         )
@@ -145,7 +145,7 @@ class _Program:
         _pass_terminal(self.group, os.getpgrp())
 
     def _resume(self, stopped_by: int) -> None:
-        # The terminal goes to the program only once it asks: we may be part of a pipeline.
+        # It gets the terminal only once it has tried to use it, as we may be part of a pipeline.
         if stopped_by in (signal.SIGTTIN, signal.SIGTTOU):
             _pass_terminal(os.getpgrp(), self.group)
         if stopped_by != signal.SIGSTOP:

@@ -18,7 +18,7 @@ def watch(kill_after: float) -> None:
     while True:
         timeout = max(deadline - time.monotonic(), 0) if group else None
         if select.select([sys.stdin], [], [], timeout)[0]:
-            # Lines are written whole, and this is more than a pipe holds.
+            # One read empties the pipe, so it ends with the latest whole line.
             words = os.read(sys.stdin.fileno(), 1 << 20).split()
             if not words:  # the holder is gone
                 break

@@ -178,7 +178,7 @@ SKIPS_AND_EXITS = """
 import django; django.setup()
 from django_redislock import distributed_lock
 for name in "ab":
-    distributed_lock(name, on_busy="skip")(print)("ran")
+    distributed_lock(name, on_busy="skip")(lambda: None)()
 """
 
 
