@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import time
 from collections.abc import Callable
 
 from ...conf import Config
 from ...exceptions import LockUnavailable
+from ...utils.clock import monotonic
 from ...utils.text import printable
 from ..messages import GRACE
 from ..report import Finding, Level
@@ -55,13 +57,21 @@ def examine(config: Config, server: Server, awaited: Callable[[], str]) -> list[
             level, text = Level.WARNING, f"Not checked: INFO has no {field}."
         findings.append(Finding(level, subject, printable(text)))
     with contextlib.suppress(LockUnavailable):  # taking a lock shows why scripts don't run
-        if who := awaited():
+        if who := _still_awaited(awaited):
             text = (
                 f"Redis has lost its data, and no lock is granted while it waits for {who}. "
                 f"A process that is frozen is waited for up to {config.ttl:g} s. Resume or end it."
             )
             findings.append(Finding(Level.WARNING, "recovery", text))
     return findings
+
+
+def _still_awaited(awaited: Callable[[], str]) -> str:
+    """A healthy process is awaited too, for a moment."""
+    give_up_at = monotonic() + GRACE
+    while (who := awaited()) and monotonic() < give_up_at:
+        time.sleep(0.1)
+    return who
 
 
 def _read_info(server: Server) -> Info:
