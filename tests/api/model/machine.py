@@ -292,6 +292,17 @@ class Leases(RuleBasedStateMachine):
             lambda: self.program.run(transaction.on_commit, lambda: self.hook(action, argument)),
         )
 
+    @when(lambda self: len(self.rules.blocks) < 5)
+    @rule(names=keys, options=options, fails=strategies.booleans())
+    def atomic_around_lock(self, names, options, fails):
+        """The commonest shape of all, which single steps would seldom finish."""
+        depth = len(self.rules.blocks)
+        self.atomic()
+        self.with_lock(names, options)
+        while len(self.rules.blocks) > depth:
+            self.check()
+            self.leave_block(fails and len(self.rules.blocks) == depth + 1)
+
     def hook(self, action, argument):
         self.seen_by_hooks.append(sorted(lock.name for lock in list_locks()))
         if action == "raise":
