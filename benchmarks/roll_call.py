@@ -42,7 +42,7 @@ def main():
     parser.add_argument("--flushes", type=int, default=10)
     options = parser.parse_args()
 
-    with RedisServer().grown_up() as server, override_settings(CACHES=server.caches):
+    with RedisServer().grown_up() as server, override_settings(CACHES=server.caches, REDISLOCK={}):
         children = []
         try:
             children += (Child(work, n, options.pause) for n in range(options.processes))

@@ -4,7 +4,7 @@
 local FIELDS_PER_SWEEP = 40
 local SWEEP_EVERY_MS = 250  -- while sweeps find nothing
 -- A lock has two fields. So about four locks are looked at for each one that is left to
--- expire, which keeps the dead ones to about a quarter of all.
+-- expire, which keeps the dead ones in proportion to the living.
 local FIELDS_PER_NEW_RECORD = 8
 
 -- Callers take turns at walking the registry. Call it last, just before commit().
