@@ -14,7 +14,8 @@ from .history import (
 )
 
 LOOK_EVERY = 0.25
-A_FEW = 8  # round trips
+A_FEW = 8  # requests
+WITH_A_LOOK_UP = 4  # round trips of a request, while the replica is silent
 WITHOUT_REPLICA_WITHIN = 5
 # Through any other trouble, a caller gets no error while its wait has time left.
 MAY_END_A_WAIT = (DISCONNECTED, REPLACED)
@@ -40,11 +41,16 @@ class Progress:
         for call in self._history.calls:
             if call.waiting and now > call.asked_at + LOOK_EVERY and self._is_held_up(call):
                 held_up[call] = since = self._held_up.get(call, now)
-                if now > since + 1 + A_FEW * call.host.round_trip:
+                if now > since + 1 + self._a_few_requests(call.host):
                     text = f"{call} is healthy, and has waited {now - since:.2f} s for a free lock"
                     raise Violation("trouble stays where it is", text, call.name)
         self._held_up = held_up
         self._clockwork.later(LOOK_EVERY, self._look)
+
+    def _a_few_requests(self, host):
+        recent = self._history.troubles_since(self._clockwork.now)
+        silent = any(one.kind == SILENT_REPLICA for one in recent)
+        return A_FEW * host.round_trip * (WITH_A_LOOK_UP if silent else 1)
 
     def _is_held_up(self, call):
         return self._is_free(call) and not self._may_be_held_up(call)
@@ -65,6 +71,8 @@ class Progress:
 
     def _may_be_held_up(self, call):
         now = self._clockwork.now
+        if self._ttl_is_too_short(call):
+            return True
         for trouble in self._history.troubles_of(call.host, now):
             if trouble.kind == SILENT_REPLICA:
                 if now < trouble.start + WITHOUT_REPLICA_WITHIN:
@@ -73,6 +81,10 @@ class Progress:
                 return True
         # A server that refuses our commands has pauses of its own.
         return bool(self._world.refused) or now < self._latest_end_of_roll_call()
+
+    def _ttl_is_too_short(self, call):
+        ttl = min(call.terms.ttl, call.terms.max_hold or math.inf)
+        return ttl < A_FEW * call.host.round_trip
 
     def _latest_end_of_roll_call(self):
         world, began = self._world, self._roll_calls[-1]
@@ -84,7 +96,7 @@ class Progress:
         for trouble in troubles:
             if trouble.kind != FORGOT and trouble.start < end + 1 and self._is_awaited(trouble):
                 end = max(end, min(trouble.end + 3.5, longest))
-        return end + 0.5 + A_FEW * max(host.round_trip for host in world.hosts)
+        return end + 0.5 + max(map(self._a_few_requests, world.hosts))
 
     def _is_awaited(self, trouble):
         """Not a process that was idle when it froze, nor one that has missed a whole roll call."""
@@ -110,15 +122,14 @@ class Progress:
         if any(turn.excuse for turn in call.turns) or call.terms.max_hold:
             return
         world, ttl = self._world, call.terms.ttl
-        troubles = self._history.troubles_of(call.host, call.granted_at - call.host.round_trip)
-        if self._in_first_moment(call, troubles):
+        since = call.asked_at if len(call.turns) > 1 else call.granted_at - call.host.round_trip
+        troubles = self._history.troubles_of(call.host, since)
+        if self._in_first_moment(call, troubles) or self._ttl_is_too_short(call):
             return
         harmless = (FORGOT,) if ttl < 10 else (FORGOT, SILENT_REPLICA)
         if all(one.kind in harmless for one in troubles):
-            spared = (
-                not (troubles and world.refused and world.mixed)
-                and ttl > A_FEW * call.host.round_trip
-            )
+            # Such servers have pauses of their own, or may have gone back to an earlier epoch.
+            spared = not (troubles and world.mixed and (world.refused or world.proxied))
         else:
             single = len(troubles) == 1 or not world.mixed
             short = all(one.end - one.start < ttl / 2 for one in troubles)
