@@ -174,7 +174,10 @@ class Safety:
         world, node = self._world, self._world.primary
         settled = node.replica and call.asked_at > node.replica_since + 2 and not world.refused
         if settled and not node.replica.has_ticket(call.turns[0].id):
+            # What a process last learned of the replica may be from before its own trouble.
             troubles = self._history.troubles_of(call.host, call.asked_at)
+            since = min([call.asked_at, *(one.start for one in troubles)])
+            troubles = self._history.troubles_of(call.host, since)
             upset = any(one.kind in (FORGOT, SILENT_REPLICA, REPLACED) for one in troubles)
             if node.has_ticket(call.turns[0].id) and not upset:
                 raise Violation(
