@@ -81,7 +81,7 @@ async def take(
             for ticket in tickets:
                 ticket.want_fence(fence)
         if lower := [ticket for ticket in tickets if ticket.wanted_fence > ticket.fence]:
-            await renew(keeper, lower, port)
+            await renew(keeper, lower, port, give_up_at if rides_out_outages else -math.inf)
 
 
 def _batches(tickets: Sequence[Ticket]) -> list[list[Ticket]]:
@@ -207,16 +207,21 @@ def is_lost(keeper: Keeper, ticket: Ticket) -> bool:
     return ticket.lost
 
 
-async def renew(keeper: Keeper, tickets: Sequence[Ticket], port: Port) -> None:
-    """Ask the store now. Raises `LockUnavailable` if it can't be asked."""
+async def renew(
+    keeper: Keeper, tickets: Sequence[Ticket], port: Port, give_up_at: float = -math.inf
+) -> None:
+    """Ask the store now. Raises `LockUnavailable` if it is down, or slow until `give_up_at`."""
     timeout = timeout_for(min(ticket.ttl for ticket in tickets))
     started, failures = keeper.clock(), 0
     while pending := [t for t in tickets if t.state == HOLDING and t.asked_at < started]:
         news = _news_of(pending[0])
         sent, failure = await _report(keeper, pending, timeout, port)
         if failure and (failures := failures + 1) >= _TRIES:
-            raise LockUnavailable(str(failure), name=pending[0].name) from failure.__cause__
-        if not sent and not is_lost(keeper, pending[0]):
+            left = give_up_at - keeper.clock()
+            if left <= 0 or not isinstance(failure, Slow | Unacknowledged):
+                raise LockUnavailable(str(failure), name=pending[0].name) from failure.__cause__
+            await _sleep(keeper, pending[0], news, min(left, _LONGEST_SLEEP), port)
+        elif not sent and not is_lost(keeper, pending[0]):
             await _sleep(keeper, pending[0], news, CHECK_IN_EVERY, port)
 
 

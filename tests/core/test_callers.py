@@ -1,5 +1,6 @@
 """How long a caller waits, how often it asks, and what it is told."""
 
+import contextlib
 import math
 
 import pytest
@@ -179,6 +180,27 @@ def test_names_that_are_not_all_free_are_taken_in_turn_and_share_the_last_fence(
     assert {(t.fence, t.granted_at, t.ends_at) for t in tickets} == {
         (FENCE, START + 0.75, START + 20.75)
     }
+
+
+@pytest.mark.parametrize(
+    ("error", "wait", "rides", "succeeds"),
+    [
+        (Slow, 10, True, True),
+        (Unacknowledged, 10, True, True),
+        (Slow, 0, True, False),
+        (Slow, 10, False, False),
+        (Down, 10, True, False),
+    ],
+)
+def test_sharing_a_fence_rides_out_slowness_as_asking_does(rig, error, wait, rides, succeeds):
+    tickets, rig.round_trip, rig.during_sleep = [rig.new(), rig.new()], 0.25, rig.heartbeat
+    expect(rig, "apart")
+    expect(rig, "granted", fence=FENCE - 1)
+    expect(rig, "granted", fence=FENCE)
+    expect(rig, error, error, error)
+    with contextlib.nullcontext() if succeeds else pytest.raises(LockUnavailable):
+        take(rig, wait, tickets, rides_out_outages=rides)
+    assert (tickets[0].fence == FENCE, len(rig.sleeps)) == (succeeds, 2 * succeeds)
 
 
 def test_names_are_asked_for_in_order_and_released_by_shard(rig):

@@ -157,6 +157,13 @@ def test_what_ends_a_session(rig, event, ends):
     assert rig.table.revision > revision or not ends
 
 
+def test_the_end_of_another_servers_subscription_changes_nothing(rig):
+    rig.holder()
+    changes = rig.tracker.changes
+    another_server(is_open=False)(rig)
+    assert rig.tracker.changes == changes
+
+
 def test_a_first_subscription_ends_the_session_and_asks_for_the_epoch(rig):
     rig.subscription = None
     ticket = rig.holder()

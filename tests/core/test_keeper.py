@@ -283,6 +283,17 @@ def test_it_is_woken_only_for_what_cannot_wait(rig):
         assert rig.rings == rings
 
 
+def test_a_keeper_that_sleeps_is_not_woken_for_what_comes_after_its_next_round(rig):
+    def while_it_sleeps():
+        rig.rings = 0
+        rig.keeper.wake(rig.now + 0.3)
+        rig.keeper.stopped = True
+
+    rig.during_sleep, rig.close = while_it_sleeps, lambda: None
+    run_blocking(rig.keeper._run())
+    assert rig.rings == 0
+
+
 def test_a_retired_keeper_stops_once_its_locks_only_rest(rig):
     closed, rig.retired = [], True
     rig.close = lambda: closed.append(rig.now)

@@ -303,6 +303,13 @@ def test_an_ask_that_may_still_arrive_is_stopped_after_a_refusal_or_a_rest(rig):
         assert ticket.state == "ended"
 
 
+def test_an_answered_unlock_does_not_account_for_an_ask_that_is_still_out(rig):
+    ticket = rig.released(rig.ask(rig.ask(rig.new(), NoReply()), "granted", fence=FENCE))
+    rig.flush()
+    rig.reply(rig.request(ticket), Unreachable())
+    assert rig.request(ticket).intents[0].tombstone
+
+
 def test_a_restore_that_may_still_arrive_is_stopped_too(rig):
     answered, unanswered = rig.holder(), rig.holder()
     rig.flush()
