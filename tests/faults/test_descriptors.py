@@ -90,6 +90,20 @@ def test_a_reply_that_comes_after_the_number_has_moved_on_is_not_believed():
         asyncio.run(main())
 
 
+def test_a_subscription_that_is_waiting_takes_no_reply_from_the_next_owner():
+    class PassedOnWhileItWaits(socket.socket):
+        def recv(self, *args):
+            other_peer.sendall(b"+PONG\r\n")
+            os.dup2(other.fileno(), self.fileno())
+            return super().recv(*args)
+
+    (ours, peer), (other, other_peer) = socket.socketpair(), socket.socketpair()
+    with PassedOnWhileItWaits(fileno=ours.detach()) as ours, peer, other, other_peer:
+        with pytest.raises(redis.ConnectionError, match="Other code"):
+            Stream(ours).listen(20)
+        assert other.recv(100, socket.MSG_DONTWAIT) == b"+PONG\r\n"
+
+
 @pytest.mark.slow
 def test_two_workers_with_a_beat_each_send_each_tick_once(server, tmp_path, cleanup):
     url = server.url.removesuffix("0") + "1"

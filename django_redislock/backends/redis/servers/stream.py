@@ -72,6 +72,10 @@ class Stream:
                 except resp.Incomplete:
                     pass
             try:
+                # The descriptor can pass to another during this long wait, so it takes no bytes.
+                can_peek = not isinstance(self._socket, ssl.SSLSocket)
+                if can_peek and not self._receive(socket.MSG_PEEK):
+                    return None
                 if not (more := self._receive()):
                     return None
             except TimeoutError:
@@ -86,10 +90,10 @@ class Stream:
             self._socket.settimeout(seconds)
             self._timeout = seconds
 
-    def _receive(self) -> bytes:
+    def _receive(self, flags: int = 0) -> bytes:
         """Empty if the socket may not block, and has nothing yet."""
         try:
-            data = self._socket.recv(_CHUNK)
+            data = self._socket.recv(_CHUNK, flags)
         except _NOTHING_YET:
             return b""
         if self._inode and os.fstat(self._descriptor).st_ino != self._inode:
