@@ -1,11 +1,17 @@
 """A fixed set of seeds, and checks of the simulation itself. `make simulate` runs many more."""
 
 import logging
+import re
+import subprocess
+import sys
 
 import pytest
 
 from .protections import PROTECTIONS, without
 from .world import simulate
+
+# Even with their plots, these take dozens of seeds.
+SELDOM_SHOWN = {"fence-from-clock", "look-up-is-fresh", "no-later-records", "renew-before-asking"}
 
 
 @pytest.fixture(autouse=True)
@@ -15,21 +21,21 @@ def quiet(cleanup):
 
 
 @pytest.mark.parametrize(
-    ("first", "count", "lua"),
+    ("first", "lua"),
     [
-        (1, 10, "lua51"),
-        (11, 10, "lua54"),
-        pytest.param(21, 40, "lua51", marks=pytest.mark.slow),
-        pytest.param(61, 20, "lua54", marks=pytest.mark.slow),
+        (1, "lua51"),
+        pytest.param(21, "lua51", marks=pytest.mark.slow),
+        pytest.param(41, "lua51", marks=pytest.mark.slow),
+        pytest.param(61, "lua54", marks=pytest.mark.slow),
     ],
 )
-def test_no_promise_is_broken(first, count, lua):
+def test_no_promise_is_broken(first, lua):
     grants = 0
-    for seed in range(first, first + count):
+    for seed in range(first, first + 20):
         result = simulate(seed, lua)
         assert not result.violation, result.story()
         grants += result.counts.get("grants", 0)
-    assert grants > 100 * count
+    assert grants > 2000
 
 
 def test_a_seed_gives_one_history():
@@ -38,12 +44,12 @@ def test_a_seed_gives_one_history():
     assert simulate(3, "lua51").history() == first
 
 
-def slow_if_left_to_chance(protection):
-    plot = PROTECTIONS[protection][0]
-    return protection if plot else pytest.param(protection, marks=pytest.mark.slow)
+def marked(protection):
+    is_slow = protection in SELDOM_SHOWN or not PROTECTIONS[protection][0]
+    return pytest.param(protection, marks=[pytest.mark.slow] * is_slow)
 
 
-@pytest.mark.parametrize("protection", [slow_if_left_to_chance(name) for name in PROTECTIONS])
+@pytest.mark.parametrize("protection", [marked(name) for name in PROTECTIONS])
 def test_it_fails_without_each_protection(protection):
     plot = PROTECTIONS[protection][0]
     with without(protection):
@@ -53,10 +59,28 @@ def test_it_fails_without_each_protection(protection):
 
 
 def test_a_failure_tells_its_seed_and_its_story():
-    with without("fence-from-clock"):
-        results = (simulate(seed, plot="long-restart") for seed in range(1, 500))
+    with without("lost-message"):
+        results = (simulate(seed, plot="revocation") for seed in range(1, 500))
         failure = next(result for result in results if result.violation)
     story = failure.story().splitlines()
     assert story[0].startswith(f"Seed {failure.seed}")
-    assert story[-1].startswith("fences rise")
+    assert story[-1].startswith("one holder")
     assert any("starts, with fence" in line for line in story)
+
+
+def run_the_runner(*options):
+    command = [sys.executable, "-m", "tests.simulation", "--jobs=1", "--plot=crowd", *options]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_the_runner_goes_on_past_a_seed_that_fails():
+    run = run_the_runner("--without=first-in-first-out", "--failures=3")
+    assert len(re.findall(r"^Seed \d+ fails. queue order", run.stdout, re.MULTILINE)) == 3
+    assert " 3  seeds that failed" in run.stdout
+    assert run.returncode == 1
+
+
+def test_the_runner_gives_its_totals_when_its_time_is_up():
+    run = run_the_runner("--seconds=0")
+    assert re.search(r"^Seeds 1 to 1,.* [1-9]\d*  grants$", run.stdout, re.DOTALL | re.MULTILINE)
+    assert run.returncode == 0

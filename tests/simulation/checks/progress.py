@@ -3,6 +3,7 @@
 import math
 
 from .history import (
+    AFTERMATH,
     DISCONNECTED,
     FORGOT,
     FROZEN,
@@ -95,7 +96,7 @@ class Progress:
         longest = began + max(world.config.ttl, GRACE)
         for trouble in troubles:
             if trouble.kind != FORGOT and trouble.start < end + 1 and self._is_awaited(trouble):
-                end = max(end, min(trouble.end + 3.5, longest))
+                end = max(end, min(trouble.end + AFTERMATH, longest))
         return end + 0.5 + max(map(self._a_few_requests, world.hosts))
 
     def _is_awaited(self, trouble):
