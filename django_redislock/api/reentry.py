@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import time
+import weakref
 from typing import cast
 
 from ..backends.messages import EXCLUSIVE, SHARED
 from ..core.hold import Hold
 from ..core.keeper import Keeper
 from ..core.ports import BLOCKING, Port
-from ..exceptions import InvalidLock, LockBusy
-from ..orm.transaction import kept_in_any_thread, kept_in_this_thread
+from ..exceptions import InvalidLock, LockBusy, LockLost
+from ..orm.transaction import kept_in_any_thread, kept_in_this_thread, stop_keeping_for_hooks
 from .async_scope import AsyncScope
 from .names import Names
 from .runners import awaiting_task, current_runner
 from .scope import Scope, enclosing
 from .state import LeaseState
+
+# The proofs of tokens that were used in their senders' transactions. The backend never saw those
+# hand-overs, and would keep a second receiver waiting for them.
+_taken_back: weakref.WeakKeyDictionary[Hold, set[str]] = weakref.WeakKeyDictionary()
 
 
 class Surroundings:
@@ -71,18 +76,24 @@ class Surroundings:
         holds, clock = [], self._keeper.clock
         for earlier, hold in kept_in_this_thread(self._keeper, self._names):
             # A hand-over or a min_hold turns callers away here as it would after the commit.
-            if (state := cast(LeaseState, earlier)).is_handed_over:
+            if earlier.is_handed_over:
                 continue
-            free_at = hold.ticket.granted_at + state.min_hold
+            free_at = hold.ticket.granted_at + earlier.min_hold
             if free_at > clock():
                 if free_at > give_up_at or hold.ticket.terms.mode != EXCLUSIVE:
                     continue
                 time.sleep(max(free_at - clock(), 0))
+            if self._is_an_upgrade(hold):  # a hook can't be told to take the stronger lock first
+                stop_keeping_for_hooks(hold)
             holds.append(hold)
         return holds
 
+    def _is_an_upgrade(self, hold: Hold) -> bool:
+        return hold.ticket.terms.mode not in (EXCLUSIVE, self._mode)
+
     def _refuse_an_upgrade(self, hold: Hold) -> None:
-        if (held := hold.ticket.terms.mode) not in (EXCLUSIVE, self._mode):
+        if self._is_an_upgrade(hold):
+            held = hold.ticket.terms.mode
             raise InvalidLock(
                 f"Lock {hold.name!r} is already held here as {_describe(held)}, so taking it as "
                 f"{_describe(self._mode)} would wait for itself. Take the stronger lock first.",
@@ -95,11 +106,16 @@ def take_back_hand_over(keeper: Keeper, names: Names, proof: str) -> dict[str, H
 
     A task that runs in its caller would else wait for a commit that waits for the task.
     """
-    kept = list(kept_in_this_thread(keeper, names))
-    for earlier, _ in kept:
+    for earlier, _ in kept_in_this_thread(keeper, names):
         if (sender := cast(LeaseState, earlier)).hands_over_to(proof):
             sender.cancel_hand_over()
+            _taken_back.setdefault(sender.holds[0], set()).add(proof)
             return {hold.name: hold for hold in sender.holds}
+    for _, hold in kept_in_this_thread(keeper, names):
+        if proof in _taken_back.get(hold, ()):
+            raise LockLost(
+                f"Lock {hold.name!r} can't be resumed: its token has been used.", name=hold.name
+            )
     return {}
 
 

@@ -225,17 +225,18 @@ class Guard:
     def _exit_outermost(self, exit: Callable[..., None], error: tuple[Any, ...]) -> None:
         """If this commits, the leases go only after the hooks, however those end."""
         transaction, outer_hooks = self.transaction, _running_hooks_of.get()
+        holders = transaction.holders()
         try:
             self._exiting = transaction
             exit(*error)
         finally:
             self._exiting = None
-            holders = transaction.holders()
-            if transaction in self.committed:
+            if has_committed := transaction in self.committed:
                 _running_hooks_of.set(outer_hooks)
                 self.committed.remove(transaction)
                 transaction.end(SUCCEEDED)
-        _raise_if_any_is_lost(holders)
+        if has_committed:
+            _raise_if_any_is_lost(holders)
 
     def _exit_as_if_committing(self, exit: Callable[..., None], error: tuple[Any, ...]) -> None:
         ending: Ending = FAILED
@@ -281,7 +282,7 @@ class Guard:
 
     def savepoint_rollback(self, sid: str) -> None:
         self._django.savepoint_rollback(self.connection, sid)
-        self.transaction.end(FAILED, sid)
+        self.transaction.roll_back_to(sid)
 
     def close(self) -> None:
         try:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Final, Literal, NamedTuple, Protocol
 
 from django.db import connections
 
 from ..core.hold import Hold
 from ..core.keeper import Keeper
+from ..utils.threads import register_at_fork
 
 Connection = Any
 
@@ -92,14 +93,27 @@ class Transaction:
         if self.connection.in_atomic_block:
             self.connection.set_rollback(True)
 
-    def end(self, ending: Ending, savepoint: object = None) -> None:
-        """Let all go, or those inside a savepoint. After an interruption, call it again."""
-        staying = [kept for kept in self.kept if savepoint and savepoint not in kept.savepoints]
-        if len(staying) == len(self.kept):
-            return
-        for kept in self.kept:
-            if not savepoint or savepoint in kept.savepoints:
+    def end(self, ending: Ending) -> None:
+        """After an interruption, call it again."""
+        self._let_go(ending, lambda kept: True)
+
+    def roll_back_to(self, savepoint: object) -> None:
+        self._let_go(FAILED, lambda kept: savepoint in kept.savepoints)
+
+    def end_early_for(self, hold: Hold) -> None:
+        """After the commit, while its hooks run."""
+        self._let_go(SUCCEEDED, lambda kept: hold in kept.holder.holds)
+
+    def forget(self) -> None:
+        self._keep_only([])
+
+    def _let_go(self, ending: Ending, goes: Callable[[_Kept], bool]) -> None:
+        if going := list(filter(goes, self.kept)):
+            for kept in going:
                 kept.holder.transaction_ended(self, ending)
+            self._keep_only([kept for kept in self.kept if not goes(kept)])
+
+    def _keep_only(self, staying: list[_Kept]) -> None:
         self.kept, self._by_name = staying, {}
         for kept in staying:
             self._index(kept.holder)
@@ -134,8 +148,7 @@ def anything_is_kept() -> bool:
 
 
 def kept_in_any_thread(keeper: Keeper, names: Collection[str]) -> bool:
-    transactions = filter(None, (ref() for ref in list(_keeping)))
-    return any(transaction.find(keeper, names) for transaction in transactions)
+    return any(transaction.find(keeper, names) for transaction in _all_that_keep())
 
 
 def kept_in_this_thread(keeper: Keeper, names: Collection[str]) -> Iterator[tuple[Holder, Hold]]:
@@ -143,6 +156,26 @@ def kept_in_this_thread(keeper: Keeper, names: Collection[str]) -> Iterator[tupl
     for guard in _guards_of_this_thread():
         for transaction in (*guard.committed, guard.transaction):
             yield from transaction.find(keeper, names)
+
+
+def stop_keeping_for_hooks(hold: Hold) -> None:
+    """That releases it, if only a committed transaction of this thread still needs it."""
+    for guard in _guards_of_this_thread():
+        for transaction in guard.committed:
+            transaction.end_early_for(hold)
+
+
+def _all_that_keep() -> list[Transaction]:
+    return [transaction for ref in list(_keeping) if (transaction := ref())]
+
+
+def _forget_inherited_leases() -> None:
+    """A forked child that closed its copy of a connection would else free its parent's locks."""
+    for transaction in _all_that_keep():
+        transaction.forget()
+
+
+register_at_fork(after_in_child=_forget_inherited_leases)
 
 
 def _guards_of_this_thread() -> list[Any]:

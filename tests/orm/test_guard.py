@@ -10,7 +10,7 @@ import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from celery import Celery
 from django.core.management import BaseCommand, call_command
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 from django.http import StreamingHttpResponse
 from django.test import TestCase
 
@@ -395,6 +395,24 @@ def write_in_a_forked_child(parent, database):
 def test_a_forked_worker_may_write(database, server, spawn):
     spawn(write_in_a_forked_child, database).recv()
     assert balances() == [1]
+
+
+def end_the_transaction_in_a_forked_child(parent, database):
+    with default_database(database), transaction.atomic():
+        with distributed_lock("a"):
+            pass
+        if not (child := os.fork()):
+            try:
+                connections.close_all()  # as a child must, before it uses the database
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        return distributed_lock("a").locked()
+
+
+@only_on("sqlite")
+def test_a_forked_child_does_not_free_what_its_parents_transaction_keeps(database, server, spawn):
+    assert spawn(end_the_transaction_in_a_forked_child, database).recv()
 
 
 class TestUnderTestCase(TestCase):

@@ -175,6 +175,8 @@ class TestInATransaction:
                 token = lease.hand_over(within=20)
             assert run_import.delay(token).result == lease.name
             assert get_lock("a")
+            with pytest.raises(LockLost, match="has been used"):
+                resume(token)
         assert list_locks() == []
         with pytest.raises(LockLost):
             resume(token)
