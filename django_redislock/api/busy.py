@@ -13,10 +13,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..backends.info import HolderInfo
+from ..backends.info import HolderInfo, LockInfo
 from ..core.keeper import Keeper
 from ..core.ports import Port
-from ..exceptions import LockBusy
+from ..exceptions import LockBusy, LockUnavailable
 from .options import Options
 
 LONGEST_HOOKS = 5.0
@@ -35,6 +35,7 @@ class SecondChance:
     ) -> None:
         self._backend, self._clock = keeper.backend, keeper.clock
         self._skips = options.on_busy == "skip"
+        self._limit = int(options.mode) if options.mode.isdigit() else None
         self._hooks_until = self._clock() + LONGEST_HOOKS
         self._dead_until = max(give_up_at, started_at + self._backend.config.ttl) + _MARGIN
         self._pause = _FIRST_PAUSE
@@ -44,26 +45,49 @@ class SecondChance:
 
     async def wait_or_refuse(self, busy: LockBusy, port: Port) -> LockBusy | None:
         """The error to raise, or None after a pause that is to be followed by another try."""
-        holder = busy.holder
-        if not (holder and holder.finishing and self._clock() < self._hooks_until):
-            if not (self._skips and holder and busy.name):
-                return busy
-            asked_at = self._clock()
-            locks = await port.call(self._backend.inspect, [busy.name])
-            holders = [one for lock in locks for one in lock.holders]
-            if any(self._justifies_a_skip(one, asked_at) for one in holders):
-                return busy
-            if not self._can_wait_for(holders):
-                return HolderIsDead(
-                    f"{busy} That holder seems to be dead, and its lease outlasts both wait and "
-                    "TTL, so the work was neither done nor skipped. Run it again later, or "
-                    "free the lock with `manage.py redislock release`.",
-                    name=busy.name,
-                    holder=holder,
-                )
+        only_hooks = await self._only_hooks_are_in_the_way(busy, port)
+        if not only_hooks and (refusal := await self._refusal(busy, port)):
+            return refusal
         await port.alarm().wait(self._pause)
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
         return None
+
+    async def _only_hooks_are_in_the_way(self, busy: LockBusy, port: Port) -> bool:
+        if not busy.holder or self._clock() >= self._hooks_until:
+            return False
+        if busy.holder.finishing or not self._limit:
+            return busy.holder.finishing
+        # The reply names one holder of a semaphore, and any of them may be about to leave.
+        if not (lock := await self._inspect(busy, port)):
+            return True
+        working = sum(not one.finishing for one in lock.holders)
+        return lock.limit == self._limit and working < self._limit and not lock.waiters
+
+    async def _refusal(self, busy: LockBusy, port: Port) -> LockBusy | None:
+        """None while the caller would skip for holders that may all be dead."""
+        if not (self._skips and busy.holder):
+            return busy
+        asked_at = self._clock()
+        holders = lock.holders if (lock := await self._inspect(busy, port)) else ()
+        if any(self._justifies_a_skip(one, asked_at) for one in holders):
+            return busy
+        if self._can_wait_for(holders):
+            return None
+        return HolderIsDead(
+            f"{busy} That holder seems to be dead, and its lease outlasts both wait and TTL, so "
+            "the work was neither done nor skipped. Run it again later, or free the lock with "
+            "`manage.py redislock release`.",
+            name=busy.name,
+            holder=busy.holder,
+        )
+
+    async def _inspect(self, busy: LockBusy, port: Port) -> LockInfo | None:
+        """None if it is free by now, and in an outage, which the next try will report."""
+        try:
+            locks = await port.call(self._backend.inspect, [busy.name or ""])
+        except LockUnavailable:
+            return None
+        return locks[0] if locks else None
 
     def _justifies_a_skip(self, holder: HolderInfo, asked_at: float) -> bool:
         """Whether it has succeeded, or has shown that it is alive."""

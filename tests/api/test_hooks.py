@@ -94,6 +94,14 @@ class TestInAHook:
             transaction.on_commit(lambda: seen.append(taken()))
         assert (seen, taken()) == (["again", list(lease.names)], [])
 
+    @pytest.mark.parametrize("mode", [{"shared": True}, {"limit": 2}])
+    def test_it_can_be_taken_in_a_stronger_mode(self, mode):
+        seen = []
+        write = distributed_lock("a", wait=0)(lambda: seen.append((get_lock("a").mode, taken())))
+        with transaction.atomic(), distributed_lock("a", **mode), distributed_lock("b"):
+            transaction.on_commit(write)
+        assert (seen, taken()) == ([("exclusive", ["a", "b"])], [])
+
     def test_a_lease_that_is_taken_there_outlives_the_transaction(self):
         leases = []
         with transaction.atomic(), distributed_lock("a"):
@@ -154,6 +162,20 @@ class TestATaskThatAHookSends:
         with transaction.atomic(), distributed_lock("a"):
             transaction.on_commit(send_and_linger)
         assert worker.recv() == "ran"
+
+    def test_it_gets_its_place_in_a_full_semaphore(self, server, threads):
+        semaphore, tries = distributed_lock("a", limit=2), []
+
+        def send_and_linger():
+            server.client.config_resetstat()
+            tries.append(threads.submit(semaphore.try_acquire))
+            wait_until(lambda: tries[0].done() or calls(server.client, "evalsha") > 6)
+
+        with semaphore.acquire():
+            with transaction.atomic(), threads.submit(semaphore.acquire).result():
+                assert threads.submit(semaphore.try_acquire).result() is None
+                transaction.on_commit(send_and_linger)
+            tries[0].result().release()
 
     def test_it_does_not_wait_for_a_transaction_that_is_still_open(self, server, threads):
         with transaction.atomic():

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from django_redislock import LockBusy, distributed_lock, get_lock
+from django_redislock.backends import get_backend
 from django_redislock.testing import held_elsewhere
 
 from ..support.jobs import start_holder
@@ -98,3 +99,16 @@ def test_without_a_subscription_a_renewal_shows_that_the_holder_lives(server, sp
 def test_an_on_busy_function_is_not_kept_waiting(server, spawn):
     start_holder(spawn, options={"ttl": 600}).kill()
     assert distributed_lock("a", on_busy=lambda busy: "busy")(lambda: "ran")() == "busy"
+
+
+def test_an_outage_that_begins_while_the_holder_is_looked_at_is_an_outage(server, monkeypatch):
+    backend = get_backend()
+
+    def kill_and_inspect(names):
+        monkeypatch.undo()
+        server.kill()
+        return backend.inspect(names)
+
+    with held_elsewhere("a"):
+        monkeypatch.setattr(backend, "inspect", kill_and_inspect)
+        assert run(on_unavailable="run") == "ran"
