@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -40,9 +41,7 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         self._enabled_names: set[str] = set()
         self._installed_names: set[str] = set()
         self._faults: dict[Any, str] = {}  # as last logged, by primary key
-        self._pending_writes: dict[
-            Any, Callable[[], object]
-        ] = {}  # writes to try until they succeed
+        self._pending_writes: dict[Any, Callable[[], object]] = {}  # tried until they succeed
         self._last_change: Any = None
         self._outdated = False
         self._reachable = True
@@ -96,9 +95,8 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         sleep = super().tick()
         for entry in list(self._entries.values()):
             if not entry.model.enabled:
-                self._pending_writes["disable", entry.model.pk] = functools.partial(
-                    rows.disable, entry
-                )
+                disable = functools.partial(rows.disable, entry)
+                self._pending_writes["disable", entry.model.pk] = disable
                 del self._entries[entry.name]
         self._flush_writes()
         return sleep
@@ -255,12 +253,8 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
 
 
 def _agree(one: Record, other: Record) -> bool:
-    return (one.row, one.since, one.sent, one.runs) == (
-        other.row,
-        other.since,
-        other.sent,
-        other.runs,
-    )
+    fields = operator.attrgetter("row", "since", "sent", "runs")
+    return fields(one) == fields(other)
 
 
 def _amendment(record: Record, stored: Record) -> Record | None:

@@ -39,7 +39,7 @@ class PersistentScheduler(OncePerTickMixin, beat.PersistentScheduler):  # type: 
         self.schedule = entries  # or the file would be read and parsed again after each tick
 
     def reconcile(self, entries: Mapping[str, Entry]) -> Mapping[str, Entry]:
-        changes = {}
+        changes, zone = {}, self._zone_settings()
         for name, record in self.ledger.records().items():
             if name not in entries:
                 if self._starting and not record.dropped:
@@ -47,11 +47,9 @@ class PersistentScheduler(OncePerTickMixin, beat.PersistentScheduler):  # type: 
             elif self._starting and self._begins_afresh(name, record):
                 # Not before the last tick, or a beat with a slow clock would send that again.
                 since = max(self.recall(entries[name]).since, record.since)
-                changes[name] = Record(record.rank + 1, since, sent=False, **self._zone_settings())
-            elif self._starting and (record.zone, record.utc) != tuple(
-                self._zone_settings().values()
-            ):
-                changes[name] = record.amended(dropped=False, **self._zone_settings())
+                changes[name] = Record(record.rank + 1, since, sent=False, **zone)
+            elif self._starting and (record.zone, record.utc) != (zone["zone"], zone["utc"]):
+                changes[name] = record.amended(dropped=False, **zone)
             elif record.dropped:
                 changes[name] = record.amended(dropped=False)
         self._starting = False

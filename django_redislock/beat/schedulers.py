@@ -15,17 +15,15 @@ from typing import Any
 
 import redis
 from billiard import current_process  # type: ignore[import-untyped]
-from celery.beat import BeatLazyFunc, SchedulingError
+from celery.beat import SchedulingError
 from kombu.exceptions import OperationalError
 
-from ..api.tasks.celery import CeleryTask
-from ..api.tasks.requests import Request
-from ..api.tasks.rules import rules_of
 from ..exceptions import LockMisconfigured, LockUnavailable
 from ..utils.clock import monotonic
 from .ledger import Ledger
 from .records import Record, to_microseconds
 from .timing import Entry, due_in, in_zone_of, now_of
+from .unique import sender_of
 
 logger = logging.getLogger("django_redislock")
 
@@ -38,7 +36,6 @@ _LONGEST_RETRY_PAUSE = 8.0  # above _LONGEST_SLEEP, so a beat whose broker works
 # means that a clock was reset, which may be the server's.
 _SKEW_CORRECTED = (0.25, 10.0)
 _REMIND_EVERY = 60.0
-_BEATS_HEADERS = {"celery_beat_task", "periodic_task_name"}
 # redis-py's errors come from a result backend. kombu wraps the broker's.
 _TRANSIENT = (OperationalError, OSError, redis.ConnectionError, redis.TimeoutError)
 
@@ -184,10 +181,11 @@ class OncePerTickMixin:
     def apply_async(
         self, entry: Entry, producer: Any = None, advance: bool = True, **kwargs: Any
     ) -> Any:
-        task = self.app.tasks.get(entry.task)
         try:
-            if task and rules_of(task.run):
-                return _enqueue_once(task, self.reserve(entry) if advance else entry, producer)  # type: ignore[attr-defined]
+            if send_once := sender_of(self.app.tasks.get(entry.task), entry, producer):
+                if advance:
+                    self.reserve(entry)  # type: ignore[attr-defined]
+                return send_once()
             return super().apply_async(entry, producer, advance, **kwargs)  # type: ignore[misc]
         except SchedulingError as error:
             if self._sending and _is_transient(error):
@@ -287,23 +285,6 @@ class OncePerTickMixin:
         """How far our clock is ahead of the sender's."""
         skew = 0 if record.lead is None else self._lead - record.lead
         return skew if _SKEW_CORRECTED[0] < abs(skew) <= _SKEW_CORRECTED[1] else 0
-
-
-def _enqueue_once(task: Any, entry: Entry, producer: Any) -> Any:
-    """So that ticks don't pile up behind a slow run or a stopped worker."""
-    try:
-        args = [_evaluated(value) for value in entry.args or ()]
-        kwargs = {name: _evaluated(value) for name, value in (entry.kwargs or {}).items()}
-        headers = {**(entry.options.get("headers") or {}), "celery_beat_task": True}
-        options = {**entry.options, "headers": headers, "producer": producer}
-        request = Request(CeleryTask(task, **options), args, kwargs)
-        return request.make_for_beat(entry.name, bool(headers.keys() - _BEATS_HEADERS))
-    except Exception as error:
-        raise SchedulingError(f"Couldn't apply scheduled task {entry.name}: {error}") from error
-
-
-def _evaluated(value: object) -> object:
-    return value() if isinstance(value, BeatLazyFunc) else value
 
 
 def _is_transient(error: BaseException | None) -> bool:

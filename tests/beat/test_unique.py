@@ -16,13 +16,13 @@ def queue():
     return Queue()
 
 
-def start(world, queue, entries):
+def start(world, queue, entries, key="report:{kind}"):
     """Two beats that know the task, and send to the queue. Returns the task."""
 
     def report(kind="daily"):
         return current_lease().name
 
-    task = queue.task(name="report")(unique("report:{kind}")(report))
+    task = queue.task(name="report")(unique(key)(report))
     for _ in range(2):
         fields = {
             name: {"task": "report", "schedule": 10, **more} for name, more in entries.items()
@@ -75,3 +75,25 @@ def test_entries_for_tenants_do_not_stand_in_for_each_other(world, queue, server
         "b:report:daily",
     ]
     assert list_locks() == []
+
+
+@pytest.mark.parametrize("kind", ["file"])
+@pytest.mark.parametrize("in_beat", [lambda: "report:public", lambda: 1 / 0])
+def test_a_key_that_needs_the_workers_tenant_is_left_to_the_worker(world, queue, in_beat):
+    def key(kind="daily"):
+        return f"report:{current_tenant()}" if current_task else in_beat()
+
+    start(world, queue, {name: {"options": {"headers": {"tenant": name}}} for name in "ab"}, key)
+    world.run(10, step=10)
+    assert sorted(queue.run_next() for _ in range(len(queue))) == ["report:a", "report:b"]
+    assert list_locks() == []
+
+
+@pytest.mark.parametrize("kind", ["file"])
+def test_a_tick_that_may_expire_stands_in_for_no_request(world, queue):
+    task = start(world, queue, {"job": {"options": {"expires": 5}}})
+    world.run(30, step=5)
+    enqueue_once(task)
+    assert [message.get("expires") for message in queue] == [5, None]
+    queue.expire(queue.popleft())
+    assert (queue.run_next(), list_locks()) == ("report:daily", [])

@@ -49,15 +49,17 @@ class Request:
         )
         return None
 
-    def make_for_beat(self, entry: str, has_headers: bool) -> Any:
-        """Beat has no tenant, and a worker may find one in an entry's headers or arguments.
+    def make_for_beat(self, entry: str, is_apart: bool) -> Any:
+        """An entry that is apart shares its mark with nobody, and so is any with a namespace.
 
-        Such an entry shares its mark with nobody, and its worker decides the namespace.
+        Beat has no tenant, while a worker may find one in the entry's headers or arguments. So
+        the worker decides the namespace, and calls a callable key again.
         """
-        if not (has_headers or self._config.namespace):
+        if not (is_apart or self._config.namespace):
             return self._send(self._note())
         mark = f"{mark_name(self._names, '', self._task.name)}@beat:{entry}"
-        return self._send(Note(mark, None if self._config.namespace else "", self._names))
+        names = () if self._rules.has_callable_key else self._names
+        return self._send(Note(mark, None if self._config.namespace else "", names))
 
     def _note(self) -> Note:
         stored = in_namespace(self._names, self._config)

@@ -23,6 +23,7 @@ class Rules(LockedFunction):
         expires: float,
     ) -> None:
         super().__init__(function, key, options)
+        self.has_callable_key = callable(key)
         self.delay, self.max_delay, self.expires = delay, max_delay, expires
 
 
