@@ -1,12 +1,16 @@
 """Tasks of django.tasks, or of its backport."""
 
 import asyncio
+import functools
 
 import django
 import pytest
+from django.db import connection, transaction
 
 from django_redislock import current_lease, distributed_lock, resume
+from django_redislock.api.scope import open_scopes
 from django_redislock.tasks import unique
+from django_redislock.testing import lose_lease
 
 from ..support.board import work
 from .bodies import fails_when_told, record
@@ -74,3 +78,29 @@ def records(row):
 def resumes(token):
     with resume(token) as lease:
         return lease.name
+
+
+@tasks.task
+@distributed_lock("slot", on_busy="retry")
+@unique("rebuild", expires=1)
+def loses_both():
+    for scope in list(open_scopes()):
+        lose_lease(scope.lease)
+
+
+def cuts_off_the_database(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        connection.close()
+        connection.settings_dict["NAME"] += "/gone"
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@tasks.task
+@cuts_off_the_database
+@transaction.atomic
+@unique("{name}")
+def is_cut_off(name):
+    pass

@@ -8,11 +8,22 @@ import pytest
 from django.db import transaction
 from django.utils import timezone
 
-from django_redislock import InvalidLock, LockBusy, distributed_lock, list_locks
+from django_redislock import InvalidLock, LockBusy, LockLost, distributed_lock, list_locks
 from django_redislock.tasks import enqueue_once
 from django_redislock.testing import held_elsewhere
 
-from .django_jobs import PACKAGE, aexport, areindex, export, gathers, reindex, resumes, tasks
+from ..app.models import Account
+from .django_jobs import (
+    PACKAGE,
+    aexport,
+    areindex,
+    export,
+    gathers,
+    loses_both,
+    reindex,
+    resumes,
+    tasks,
+)
 
 signals = import_module(f"{PACKAGE}.signals")
 either_task = pytest.mark.parametrize("task", [reindex, areindex], ids=["sync", "async"])
@@ -40,6 +51,12 @@ def run_next(alias, announce=True):
         return result.task.call(*context, *result.args, **result.kwargs)
     finally:
         signals.task_finished.send(None, task_result=result)
+
+
+def report_failure(result, path):
+    error = import_module(f"{PACKAGE}.base").TaskError(exception_class_path=path, traceback="")
+    failed = dataclasses.replace(result, status="FAILED", errors=[error])
+    signals.task_finished.send(None, task_result=failed)
 
 
 @either_task
@@ -93,10 +110,25 @@ def test_a_run_whose_return_is_rolled_back_leaves_no_mark():
     signals.task_started.send(None, task_result=result)
     with held_elsewhere("reindex:7"):
         result.task.call(None, *result.args, **result.kwargs)
-    error = import_module(f"{PACKAGE}.base").TaskError(exception_class_path="a.B", traceback="")
-    failed = dataclasses.replace(result, status="FAILED", errors=[error])
-    signals.task_finished.send(None, task_result=failed)
+    report_failure(result, "a.B")
     assert list_locks() == []
+
+
+@pytest.mark.django_db
+def test_a_run_that_loses_an_outer_lock_too_is_sent_again_once_it_may_write(cleanup):
+    def store(**signal):  # as a queue in the database does
+        Account.objects.create()
+
+    enqueue_once(loses_both.using(backend="dummy"))
+    result = queued("dummy").pop()
+    signals.task_enqueued.connect(store)
+    cleanup.callback(signals.task_enqueued.disconnect, store)
+    signals.task_started.send(None, task_result=result)
+    with pytest.raises(LockLost):
+        result.task.call(*result.args, **result.kwargs)
+    report_failure(result, "django_redislock.exceptions.LockLost")
+    assert Account.objects.count() == 1
+    assert queued("dummy")[-1].kwargs["_redislock"]["losses"] == 1
 
 
 def test_a_backend_that_cannot_defer_gets_a_busy_run_back_and_refuses_a_delay():

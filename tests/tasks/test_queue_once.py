@@ -451,6 +451,18 @@ def test_a_retry_with_other_arguments_does_not_stand_in_for_the_first(queue, def
     assert [list(message["args"]) for message in queue] == [[8], [7]]
 
 
+def test_a_task_that_replaces_a_retry_has_its_own_name(queue, define):
+    def body():
+        if not reindex.request.retries:
+            reindex.retry(countdown=1)
+        reindex.replace(purge.s(7))
+
+    reindex, purge = define(body=body), define("purge:{pk}", name="purge")
+    enqueue_once(reindex, 7)
+    assert [queue.run_next() for _ in range(3)][-1] == "purge:7"
+    assert list_locks() == []
+
+
 @pytest.mark.parametrize("way", ["headers", "request"])
 def test_a_message_that_copies_a_runs_headers_has_its_own_name(queue, define, way):
     def body():

@@ -45,7 +45,7 @@ NAMES = [f"name:{number}" for number in range(10)]
 SENDERS = 4
 DJANGO_TASKS = {
     "INSTALLED_APPS": ["django_redislock", "django_tasks_db"],
-    "TASKS": {"default": {"BACKEND": "django_tasks_db.DatabaseBackend"}},
+    "TASKS": {"default": {"BACKEND": "django_tasks_db.DatabaseBackend", "QUEUES": []}},
 }
 
 
@@ -88,6 +88,20 @@ def site(running_site, use_redis, cleanup):
     return running_site
 
 
+def start_django_worker(site, database, *options):
+    environment = program_environment(
+        **DJANGO_TASKS,
+        DATABASES={"default": database},
+        CACHES=cache_settings(site.server.url),
+        REDISLOCK={},
+        CELERY_BROKER_URL=site.broker.url,
+    )
+    command = [sys.executable, "-m", "django", "db_worker", "--interval=0.1", "--no-reload"]
+    return subprocess.Popen(
+        [*command, "--no-startup-delay", "--skip-checks", *options], env=environment
+    )
+
+
 @pytest.fixture(scope="module")
 def django_workers(running_site, django_db_blocker):
     """Two of them. Gives their database."""
@@ -98,18 +112,8 @@ def django_workers(running_site, django_db_blocker):
             from django_tasks_db.models import DBTaskResult
 
             create_tables(entry, DBTaskResult)
-        environment = program_environment(
-            **DJANGO_TASKS,
-            DATABASES={"default": entry},
-            CACHES=cache_settings(running_site.server.url),
-            REDISLOCK={},
-            CELERY_BROKER_URL=running_site.broker.url,
-        )
-        command = [sys.executable, "-m", "django", "db_worker", "--interval=0.1", "--no-reload"]
         for _ in range(2):
-            worker = subprocess.Popen(
-                [*command, "--no-startup-delay", "--skip-checks"], env=environment
-            )
+            worker = start_django_worker(running_site, entry)
             cleanup.enter_context(worker)
             cleanup.callback(worker.kill)
         yield entry
@@ -234,6 +238,17 @@ def test_after_a_failure_before_the_body_the_next_request_runs(site, jobs):
     await_rest(site, jobs.records)
     assert enqueue_once(jobs.records, {"id": "a"})
     site.await_events("ran")
+
+
+@pytest.mark.parametrize("jobs", ["django"], indirect=True)
+def test_a_worker_that_dies_of_its_databases_outage_leaves_no_mark(site, jobs, django_workers):
+    from django_tasks_db.models import DBTaskResult
+
+    result = enqueue_once(jobs.is_cut_off.using(queue_name="aside"), "a")
+    worker = start_django_worker(site, django_workers, "--queue-name=aside", "--batch")
+    assert worker.wait(60) == 1
+    assert DBTaskResult.objects.filter(id=result.id, status="RUNNING").delete()[0] == 1
+    assert not mark_of("a")
 
 
 def test_requests_in_a_transaction_are_read_at_their_calls(site, jobs):

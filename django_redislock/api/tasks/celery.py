@@ -97,13 +97,13 @@ def _end(task_id: str, state: str | None, retval: object, **signal: Any) -> None
         delivery.end(state not in (states.SUCCESS, states.RETRY), isinstance(retval, LockLost))
 
 
-def _before_publish(headers: dict[str, Any], body: Any, **signal: Any) -> None:
-    """A message with the running one's id does this run's work if it has the same arguments."""
+def _before_publish(sender: str, headers: dict[str, Any], body: Any, **signal: Any) -> None:
+    """A message with the running one's id does this run's work if it is the same call."""
     delivery = deliveries.running()
     if not (delivery and delivery.note.mark and headers.get("id") == delivery.message.id):
         return
     key = _key(headers["id"], headers["retries"])
-    if not delivery.has_arguments(body[0], body[1]):
+    if not delivery.is_call(sender, body[0], body[1]):
         headers[NOTE] = delivery.note._replace(message="").write()
     elif key != delivery.message.key:
         headers[NOTE] = delivery.note._replace(message=key).write()

@@ -7,6 +7,7 @@ mark and for sending it again, and the wrapper only tells it what has happened.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import copy
 import inspect
@@ -14,6 +15,7 @@ import logging
 import time
 from collections.abc import Iterator
 
+from ...exceptions import LockLost
 from ...utils.clock import monotonic
 from ...utils.context import context_variable
 from ..call import LockedFunction
@@ -34,6 +36,13 @@ _running = context_variable("django_redislock_delivery")
 def running() -> Delivery | None:
     delivery: Delivery | None = _running.get()
     return delivery if delivery and not delivery.ended else None
+
+
+@atexit.register
+def _end_at_exit() -> None:
+    """A worker that can't store a failure, as in its database's outage, exits with no signal."""
+    if delivery := running():
+        delivery.end(failed=True, lock_lost=False)
 
 
 def remove_mark(message: Message, rules: Rules) -> None:
@@ -107,15 +116,18 @@ class Delivery:
 
     # Coming back.
 
-    def send_again(self, pause: float) -> bool:
+    def send_again(self, pause: float, after_loss: bool = False) -> bool:
         """False if the queue refuses. This worker then has the only copy, and must keep it."""
-        message, note = self.message, self.note._replace(returns=self.note.returns + 1)
+        message, note = self.message, self.note
+        note = note._replace(returns=note.returns + 1, losses=note.losses + after_loss)
         try:
             if self.rules and note.mark:
                 mark = _mark_for(message, note.mark, self.rules)
                 mark.publish_again(lambda: message.send_again(note, pause), pause)
             else:
                 message.send_again(note, pause)
+        except LockLost:  # an enclosing lock's guard, which would refuse each further try too
+            raise
         except Exception as error:
             name = message.task.name
             logger.warning("Task %s waits, since it can't be sent again: %r", name, error)
@@ -127,22 +139,25 @@ class Delivery:
         """After `LockLost`. False if that is to stand as the run's end."""
         if not (self.rules and self.message.is_queued and self._lease and self._lease.lost):
             return False
-        lease, self._lease, max_hold = self._lease, None, self.rules.options.max_hold
-        held_for = monotonic() - state_of(lease).holds[0].ticket.granted_at
+        max_hold = self.rules.options.max_hold
+        held_for = monotonic() - state_of(self._lease).holds[0].ticket.granted_at
         overran = max_hold and held_for > 0.9 * max_hold  # as it would again
         if overran or self._has_successor or self.note.losses >= _MOST_LOSSES:
             return False
         logger.warning("Task %s has lost its lock, and is queued again.", self.message.task.name)
-        self.note = self.note._replace(losses=self.note.losses + 1)
         give_up_at = monotonic() + self.rules.expires
-        while not (sent := self.send_again(PAUSE_IN_OUTAGE)) and monotonic() < give_up_at:
+        while not self.send_again(PAUSE_IN_OUTAGE, after_loss=True):
+            if monotonic() >= give_up_at:
+                self._lease = None  # or the delivery's end would try for as long again
+                return False
             time.sleep(PAUSE_IN_OUTAGE)
-        return sent
+        return True
 
     # The task's own retry, which Celery publishes.
 
-    def has_arguments(self, args: Args, kwargs: Kwargs) -> bool:
-        return (list(args), kwargs) == (list(self.message.args), self.message.kwargs)
+    def is_call(self, task: str, args: Args, kwargs: Kwargs) -> bool:
+        message = self.message
+        return (task, list(args), kwargs) == (message.task.name, list(message.args), message.kwargs)
 
     def before_retry(self, starts_in: float) -> None:
         if self.rules and starts_in <= _LONGEST_RETRY:
