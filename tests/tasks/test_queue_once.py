@@ -191,6 +191,15 @@ def test_any_end_before_the_body_removes_the_mark(queue, ending):
     assert enqueue_once(reindex)
 
 
+def test_a_body_that_a_decorator_runs_in_another_thread_hides_no_request(queue, threads):
+    body = unique("reindex")(lambda: enqueue_once(reindex))
+    outer = functools.wraps(body)(lambda: threads.submit(body).result())
+    reindex = queue.task(name="reindex")(outer)
+    enqueue_once(reindex)
+    queue.run_next()
+    assert len(queue) == 1
+
+
 def test_it_returns_the_queues_result_only_for_a_message_that_it_sent(queue, define):
     reindex = define()
     results = [enqueue_once(reindex, 7), asyncio.run(aenqueue_once(reindex, 8))]

@@ -19,7 +19,6 @@ from ..names import bound_method_in
 from . import deliveries
 from .deliveries import Delivery
 from .messages import NOTE, Args, Kwargs, Message, Note, Task
-from .rules import rules_of
 
 # In a worker's main process: the requests with a note, for as long as Celery keeps them.
 _received: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -122,9 +121,7 @@ def _remember(request: Any, **signal: Any) -> None:
 
 def _revoked(sender: Any, request: Any, **signal: Any) -> None:
     """Also sent for a message that has expired."""
-    message = CeleryMessage(sender, request)
-    if message.note.mark and (rules := rules_of(sender.run)):
-        deliveries.remove_mark(message, rules)
+    Delivery(CeleryMessage(sender, request)).remove_mark()
 
 
 def _failed(sender: Any, task_id: str, exception: BaseException, **signal: Any) -> None:

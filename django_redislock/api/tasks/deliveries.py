@@ -31,6 +31,7 @@ _MOST_LOSSES = 5  # a body that loses its lock every time is itself the cause
 _LONGEST_RETRY = 600  # new requests don't wait for a retry that is further off
 
 _running = context_variable("django_redislock_delivery")
+_in_any_thread: set[Delivery] = set()  # of `@unique` tasks
 
 
 def running() -> Delivery | None:
@@ -45,13 +46,11 @@ def _end_at_exit() -> None:
         delivery.end(failed=True, lock_lost=False)
 
 
-def remove_mark(message: Message, rules: Rules) -> None:
-    """For a message whose body will never start."""
-    _mark_for(message, message.note.mark, rules).remove_eventually()
-
-
-def _mark_for(message: Message, name: str, rules: Rules) -> Mark:
-    return Mark(name, message.task.name, rules, message.retry)
+def remove_marks(rules: Rules) -> None:
+    """For a call with no delivery. A decorator may have moved a run out of its worker's thread."""
+    for delivery in list(_in_any_thread):
+        if delivery.rules is rules:
+            delivery.remove_mark()
 
 
 class Delivery:
@@ -66,22 +65,30 @@ class Delivery:
         self._has_successor = False  # a message is queued that carries on its work
         self._calls: list[LockedFunction] = []
         self._lease: Lease | None = None
-        self._retrys_mark: tuple[Mark, float] | None = None
+        self._retry_mark: tuple[Mark, float] | None = None
         self._outer: Delivery | None = None
 
     def begin(self) -> None:
         self._outer = running()
         _running.set(self)
+        if self.rules:
+            _in_any_thread.add(self)
 
     def end(self, failed: bool, lock_lost: bool) -> None:
         self.ended = True
         _running.set(self._outer)
-        if self._retrys_mark:  # its publish has failed
-            self._retrys_mark[0].let_go()
+        _in_any_thread.discard(self)
+        if self._retry_mark:  # its publish has failed
+            self._retry_mark[0].let_go()
         if failed and lock_lost and self.run_again():
             return
-        if self.rules and self._mark_may_stand and (failed or not self._has_successor):
-            remove_mark(self.message, self.rules)
+        if failed or not self._has_successor:
+            self.remove_mark()
+
+    def remove_mark(self) -> None:
+        """Unless its body has started, and so has removed it."""
+        if self.rules and self._mark_may_stand:
+            self._mark(self.message.note.mark, self.rules).remove_eventually()
 
     # What the wrapper tells it.
 
@@ -103,13 +110,13 @@ class Delivery:
         message, rules = self.message, self.rules
         if not (rules and rules.max_delay and self._mark_may_stand and not message.retry):
             return 0
-        return _mark_for(message, message.note.mark, rules).due_in()
+        return self._mark(message.note.mark, rules).due_in()
 
     def start_body(self, lease: Lease) -> None:
         """Raises `LockUnavailable` if the mark may still be there."""
         message = self.message
         if self.rules and self._mark_may_stand:
-            _mark_for(message, message.note.mark, self.rules).remove()
+            self._mark(message.note.mark, self.rules).remove()
         self._mark_may_stand, self._lease = False, lease
         if message.is_queued:  # the body may change them, and they may have to be sent again
             message.args, message.kwargs = copy.deepcopy((message.args, message.kwargs))
@@ -122,7 +129,7 @@ class Delivery:
         note = note._replace(returns=note.returns + 1, losses=note.losses + after_loss)
         try:
             if self.rules and note.mark:
-                mark = _mark_for(message, note.mark, self.rules)
+                mark = self._mark(note.mark, self.rules)
                 mark.publish_again(lambda: message.send_again(note, pause), pause)
             else:
                 message.send_again(note, pause)
@@ -162,19 +169,22 @@ class Delivery:
     def before_retry(self, starts_in: float) -> None:
         if self.rules and starts_in <= _LONGEST_RETRY:
             mark = Mark(self.note.mark, self.message.task.name, self.rules, self.message.id)
-            self._retrys_mark = mark, max(starts_in, 0)
+            self._retry_mark = mark, max(starts_in, 0)
             mark.take()
 
     def after_retry(self) -> None:
-        if self._retrys_mark:
-            (mark, starts_in), self._retrys_mark = self._retrys_mark, None
+        if self._retry_mark:
+            (mark, starts_in), self._retry_mark = self._retry_mark, None
             mark.queued_for(starts_in)
             mark.let_go()
             self._followed_by(self.note)
 
     def _followed_by(self, note: Note) -> None:
         """The next message answers for its mark, unless a rollback takes that message back."""
-        if self.rules and self._mark_may_stand and note.mark != self.message.note.mark:
-            remove_mark(self.message, self.rules)
+        if note.mark != self.message.note.mark:
+            self.remove_mark()
         self.message.note = note
         self._has_successor, self._mark_may_stand = True, bool(note.mark)
+
+    def _mark(self, name: str, rules: Rules) -> Mark:
+        return Mark(name, self.message.task.name, rules, self.message.retry)

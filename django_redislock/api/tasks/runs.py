@@ -122,6 +122,7 @@ class UniqueCall(RetryingCall):
         if not self._delivery:
             if self._note.mark:  # from a worker that sends no signals
                 await port.call(Mark(self._note.mark, self.locked.path, self.locked).remove)
+            await port.call(deliveries.remove_marks, self.locked)
             return await super()._take(wait, scope, port)
         lease = await super()._take(wait, scope, port)
         try:
