@@ -5,9 +5,9 @@ import sys
 import threading
 
 import pytest
-from django.db import connection, transaction
+from django.db import OperationalError, connection, transaction
 
-from django_redislock import LockBusy, LockLost, distributed_lock
+from django_redislock import LockBusy, LockLost, distributed_lock, list_locks, resume
 from django_redislock.models import Fence
 from django_redislock.testing import fake_locks
 
@@ -15,7 +15,7 @@ from ..app.models import Account
 from ..support.children import program_environment
 from ..support.databases import in_another_thread, only_on
 from ..support.postgres import default_database
-from .fences import balances, refused
+from .fences import balances, drop_connection, refused
 from .race import block
 
 pytestmark = pytest.mark.usefixtures("two_servers")
@@ -246,3 +246,22 @@ def test_a_holder_makes_and_visits_a_tenant(database, cleanup, for_each_tenant):
     )
     output = subprocess.check_output([sys.executable, "-c", TENANTS], env=environment, text=True)
     assert output.split()[-3:] == ["1", "0", "0"]
+
+
+@only_on("postgresql")
+def test_a_token_outlives_a_connection_that_the_server_has_dropped(database, threads):
+    token = lock.acquire().hand_over(within=60)
+    drop_connection(database, threads)
+    with pytest.raises(OperationalError):
+        resume(token)
+    connection.close()
+    with resume(token):
+        Account.objects.create(balance=1)
+    assert (balances(), Fence.objects.count(), list_locks()) == ([1], 0, [])
+
+
+def test_a_hook_may_close_the_connection_and_go_on_writing(database):
+    with transaction.atomic(), lock:
+        transaction.on_commit(connection.close)
+        transaction.on_commit(lambda: Account.objects.create(balance=len(list_locks())))
+    assert (balances(), Fence.objects.count(), list_locks()) == ([1], 0, [])

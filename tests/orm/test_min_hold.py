@@ -17,11 +17,10 @@ from django_redislock.testing import fake_locks
 
 from ..app.models import Account
 from ..support.children import program_environment
-from ..support.databases import in_another_thread, only_on
+from ..support.databases import only_on
 from ..support.postgres import default_database
 from ..support.servers import free_port
-from ..support.waiting import wait_until
-from .fences import balances, renamed
+from .fences import balances, drop_connection, renamed
 from .race import block
 
 cron = distributed_lock("a", on_busy="skip", min_hold=300, max_hold=3600)
@@ -215,18 +214,7 @@ class TestWithoutTheTable:
 
 @only_on("postgresql")
 def test_a_connection_that_is_dropped_during_a_long_job_is_replaced(database, forget, threads):
-    def ask(sql):
-        with connection.cursor() as cursor:
-            cursor.execute(sql)
-            return cursor.fetchone()[0]
-
     with lock:
-        pid = ask("SELECT pg_backend_pid()")
-
-        def drop():
-            ask(f"SELECT pg_terminate_backend({pid})")
-            wait_until(lambda: not ask(f"SELECT count(*) FROM pg_stat_activity WHERE pid = {pid}"))
-
-        in_another_thread(threads, database, drop).result()
+        drop_connection(database, threads)
     forget()
     assert lock.try_acquire() is None
