@@ -54,7 +54,7 @@ class Progress:
         return A_FEW * host.round_trip * (WITH_A_LOOK_UP if silent else 1)
 
     def _is_held_up(self, call):
-        return self._is_free(call) and not self._may_be_held_up(call)
+        return self._is_free(call) and not self._may_be_held_up(call, self._clockwork.now)
 
     def _is_free(self, call):
         """Whether nobody else has one of its names, or is in trouble in the queue for one."""
@@ -70,18 +70,17 @@ class Progress:
                     return False
         return True
 
-    def _may_be_held_up(self, call):
-        now = self._clockwork.now
+    def _may_be_held_up(self, call, at):
         if self._ttl_is_too_short(call):
             return True
-        for trouble in self._history.troubles_of(call.host, now):
+        for trouble in self._history.troubles_of(call.host, at):
             if trouble.kind == SILENT_REPLICA:
-                if now < trouble.start + WITHOUT_REPLICA_WITHIN:
+                if at < trouble.start + WITHOUT_REPLICA_WITHIN:
                     return True
             elif trouble.kind != FORGOT:
                 return True
         # A server that refuses our commands has pauses of its own.
-        return bool(self._world.refused) or now < self._latest_end_of_roll_call()
+        return bool(self._world.refused) or at < self._latest_end_of_roll_call()
 
     def _ttl_is_too_short(self, call):
         ttl = min(call.terms.ttl, call.terms.max_hold or math.inf)
@@ -94,6 +93,8 @@ class Progress:
         recounts = any(one.kind not in (FORGOT, FROZEN, SILENT_REPLICA) for one in troubles)
         end = began + GRACE * (recounts or self._on_new_server)
         longest = began + max(world.config.ttl, GRACE)
+        if world.proxied and any(one.kind == REPLACED for one in troubles):
+            end = longest  # a hidden failover can undo answers, and nobody answers twice
         for trouble in troubles:
             if trouble.kind != FORGOT and trouble.start < end + 1 and self._is_awaited(trouble):
                 end = max(end, min(trouble.end + AFTERMATH, longest))
@@ -108,12 +109,14 @@ class Progress:
 
     def saw_error(self, call, unavailable):
         """It was told that the lock is busy, or that Redis is unavailable."""
-        troubles = self._history.troubles_of(call.host, self._clockwork.now)
+        # A request on a new connection takes several round trips, and so can outlast its cause.
+        began = self._clockwork.now - self._a_few_requests(call.host)
+        troubles = self._history.troubles_of(call.host, began)
         if call.host.process.clock() < call.give_up_at:
             if not (unavailable and any(one.kind in MAY_END_A_WAIT for one in troubles)):
                 text = f"{call} gets an error while its wait has time left"
                 raise Violation("trouble stays where it is", text, call.name)
-        elif unavailable and not self._may_be_held_up(call):
+        elif unavailable and not self._may_be_held_up(call, began):
             text = f"{call} is healthy, and finds Redis unavailable"
             raise Violation("trouble stays where it is", text, call.name)
 
