@@ -13,6 +13,9 @@ from django_redislock.backends.redis.servers.errors import Asked, Demoted, Refus
     [
         ("NOPERM User app has no permissions to run the 'wait' command", Refused),
         ("ERR unknown command 'WAIT'", Refused),
+        ("unsupported command 'WAIT'", Refused),
+        ("invalid request", Refused),
+        ("upstream failure", LockUnavailable),
         ("BUSY Redis is busy running a script.", Slow),
         ("LOADING Redis is loading the dataset in memory", Down),
         ("MASTERDOWN Link with MASTER is down", Demoted),

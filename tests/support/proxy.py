@@ -58,6 +58,11 @@ class Proxy:
         """From now on, this command gets that text as its reply."""
         self._answers[resp.pack([command])] = resp.pack([(b"ECHO", text)])
 
+    def refuse(self, command, error):
+        """From now on, this command gets that error as its reply."""
+        script = b"return {err = ARGV[1]}"
+        self._answers[resp.pack([command])] = resp.pack([(b"EVAL", script, b"0", error)])
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:

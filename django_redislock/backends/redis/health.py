@@ -11,7 +11,7 @@ from ...conf import Config
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.text import printable
-from ..messages import GRACE
+from ..messages import GRACE, TIMEOUT
 from ..report import Finding, Level
 from .servers.errors import Refused
 from .servers.replicas import online_replicas
@@ -125,10 +125,14 @@ def _pub_sub(server: Server, channels: bytes) -> Verdict:
     connection = server.connect()
     cost = f"Waiters poll, so they are served later, {_SLOW_RECOVERY}"
     try:
-        Subscriber(connection, channel)
+        subscriber = Subscriber(connection, channel)
         server.command("PUBLISH", channel, "")
         cost = f"Listeners can't be counted, so {_SLOW_RECOVERY}"
         if server.command("PUBSUB", "NUMSUB", channel)[1] == 1:
+            cost = "After a flush, a frozen process is waited for even if it holds nothing"
+            subscriber.change_to(())
+            while subscriber.read(TIMEOUT) is not None:  # our own message comes first
+                pass
             return Level.OK, "Messages can be sent and received."
         problem = "The server does not count subscribers"
     except Refused as error:
@@ -136,7 +140,7 @@ def _pub_sub(server: Server, channels: bytes) -> Verdict:
     finally:
         connection.close()
     return Level.WARNING, (
-        f"{problem}. Locks are safe. {cost}. Allow SUBSCRIBE, PUBLISH and PUBSUB "
+        f"{problem}. Locks are safe. {cost}. Allow SUBSCRIBE, UNSUBSCRIBE, PUBLISH and PUBSUB "
         f"on the channels {channels.decode(errors='replace')}*"
     )
 

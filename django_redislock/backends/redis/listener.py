@@ -32,6 +32,7 @@ class Listener:
         self._server = server
         self._on_failure = on_failure
         self._subscriber: Subscriber | None = None
+        self._refuses_changes: str | None = None  # the run_id of a server that does
         self._alarm = ThreadAlarm()
         self._callers: collections.deque[ThreadAlarm] = collections.deque()  # in `catch_up`
         self.thread = Daemon("listener", self._run)
@@ -65,8 +66,7 @@ class Listener:
             try:
                 self._listen()
             except Refused as error:
-                logger.info("Locks will poll: %s", error)
-                self.link.refused = True
+                self._note_refusal(error)
             except LockUnavailable as error:
                 logger.debug("The subscription failed: %s", error)
             except Exception:
@@ -84,10 +84,21 @@ class Listener:
                 self._alarm.wait(_PAUSE_WHEN_REFUSED if self.link.refused else pause)
         self._wake_callers()
 
+    def _note_refusal(self, error: Refused) -> None:
+        link = self.link
+        if self._subscriber and self._subscriber.changing and link.identity:
+            logger.info("A flush will wait for this process even while it is idle: %s", error)
+            self._refuses_changes = link.identity.run_id
+        else:
+            logger.info("Locks will poll: %s", error)
+            link.refused = True
+
     def _listen(self) -> None:
         link, connection = self.link, self._server.connect()
         try:
             run_blocking(link.greet(connection))
+            assert connection.identity
+            link.presence.is_fixed = connection.identity.run_id == self._refuses_changes
             channels = run_blocking(link.first_channels(connection))
             self._subscriber = subscriber = Subscriber(connection, *channels)
         except BaseException:

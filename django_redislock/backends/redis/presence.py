@@ -35,9 +35,11 @@ class Presence:
 
     def __init__(self, prefix: bytes, observer: Observer, ttl: float) -> None:
         self.own_channel = prefix + observer.process.encode()
-        self.good_until = math.inf  # without a listener, there is nothing to wait for
+        # From then on, a request waits for the listener. Without a subscription, none does.
+        self.good_until = math.inf
         self.used_at = -math.inf  # when a request was last sent or wanted
         self.idle = False
+        self.is_fixed = False  # the server refuses UNSUBSCRIBE, so neither rule can be followed
         self.read_clock_at = -math.inf
         self._prefix = prefix
         self._observer = observer
@@ -54,7 +56,7 @@ class Presence:
     def join(self, now: float) -> Channels:
         self.idle, self._renewed_at = False, now
         counted = (self._prefix + b"all", self.own_channel)
-        if not (reading := self._server_clock):
+        if self.is_fixed or not (reading := self._server_clock):
             return counted
         server_time, our_time = reading
         deadline = server_time + (now + self._lease - our_time) * _FASTEST_CLOCK
@@ -63,11 +65,13 @@ class Presence:
 
     def next_channels(self, now: float) -> Channels | None:
         """None if they stay as they are. Otherwise call `confirmed` once the server has them."""
+        if self.is_fixed:
+            return None
         if self._may_leave(now):
             if self.idle:
                 return None
-            # A caller files its ticket and then reads this, and we go the other way round.
-            # So either the caller waits, or we see its ticket.
+            # A caller files its ticket and then reads `good_until`. We write that and then look
+            # for tickets again. So either the caller waits, or we see its ticket.
             self.good_until = -math.inf
             if self._may_leave(now):
                 self.idle = True
@@ -77,7 +81,7 @@ class Presence:
         return self.join(now)
 
     def confirmed(self) -> None:
-        if not self.idle:
+        if not (self.idle or self.is_fixed):
             self.good_until = self._renewed_at + self._lease - GRACE
 
     def is_overdue(self, now: float) -> bool:

@@ -5,7 +5,7 @@ import time
 import pytest
 from django.core.cache import cache
 
-from django_redislock import LockUnavailable, distributed_lock
+from django_redislock import LockUnavailable, distributed_lock, get_lock
 from django_redislock.backends.messages import GRACE
 from django_redislock.beat.ticks import list_ticks
 from django_redislock.core.epoch import SURE_FOR
@@ -42,6 +42,38 @@ def test_a_flush_lets_no_second_holder_in(refuse, rules, server, spawn):
     holder.send()
     assert holder.recv() == "released"
     assert leftovers(server.client) == []
+
+
+@pytest.mark.slow
+def test_a_subscription_lasts_where_it_can_not_be_changed(refuse, server):
+    def subscribers():
+        return [client["id"] for client in server.client.client_list("pubsub")]
+
+    refuse("-unsubscribe")
+    with distributed_lock("a"):
+        first = subscribers()
+        wait_until(lambda: subscribers() not in (first, []))
+        second = subscribers()
+        wait_until(lambda: subscribers() != second or age_of_subscription(server) >= 3)
+        assert subscribers() == second
+        cache.clear()
+        assert is_free("b")
+    assert leftovers(server.client) == []
+    assert "even if it holds nothing" in str(doctor())
+
+
+@pytest.mark.slow
+def test_a_proxy_may_refuse_without_an_error_code(proxy):
+    """As Envoy does."""
+    for section in (b"server", b"replication"):
+        proxy.refuse((b"INFO", section), b"unsupported command 'INFO'")
+    proxy.refuse((b"TIME",), b"invalid request")
+    with distributed_lock("a"):
+        assert get_lock("a").holders[0].alive
+
+
+def age_of_subscription(server):
+    return max((int(client["age"]) for client in server.client.client_list("pubsub")), default=0)
 
 
 @each_restriction

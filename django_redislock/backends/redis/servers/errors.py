@@ -38,8 +38,8 @@ _BY_CODE: dict[str, Callable[[str], Exception]] = {
 # Redis 6.2 wraps a script's READONLY in another error, a change of roles interrupts WAIT with
 # UNBLOCKED, and only a replica says MASTERDOWN.
 _DEMOTION = re.compile("-READONLY |^UNBLOCKED |^MASTERDOWN ")
-# Hosts word a refusal as they like, but they all give it one of these codes.
-_REFUSAL = ("ERR ", "NOPERM ")
+# Hosts word a refusal as they like, after one of these two codes. Envoy's proxy gives no code.
+_REFUSAL = ("ERR ", "NOPERM ", "unsupported command", "invalid request")
 _ONE_SLOT = (
     ". This server spreads keys over slots, and a lock's keys must share one. "
     'Put braces into the prefix, as in REDISLOCK = {"default": {"KEY_PREFIX": "{lock}:"}}. '
