@@ -16,6 +16,8 @@ from typing import Any, Literal
 
 from ..utils.text import printable
 
+TIME_TO_ANSWER = 1.5  # for a holder's process
+
 _INNERMOST, _OUTERMOST = 150, 50  # the frames that are kept of a deeper stack
 _NOT_THE_PROJECT = (
     "<",  # such as <frozen runpy>
@@ -68,9 +70,7 @@ def stack_of(runner: Any) -> Stack:
     kind, frames = "thread", []
     if isinstance(runner, asyncio.Future):
         kind, frames = "task", _task_frames(runner)
-    elif (
-        runner in threading.enumerate()
-    ):  # a thread that has ended may share its ident with another
+    elif runner in threading.enumerate():  # one that has ended may share its ident with another
         frames = _callers(sys._current_frames().get(runner.ident))
         if not frames:
             kind, frames = "greenlet", _callers(_greenlet_frame(runner))

@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from ..backends.base import BaseBackend
 from ..backends.info import HolderInfo, LockInfo, WaiterInfo
+from ..backends.stacks import TIME_TO_ANSWER
 from ..exceptions import LockUnavailable
 from ..utils.clock import monotonic
 
@@ -23,7 +24,7 @@ Circle = tuple[str, ...]  # the locks that a holder waits through, ending with i
 Runner = tuple[str, int]  # its process, and its number there
 
 _WORTH_A_SEARCH = 0.5  # seconds of waiting. Shorter waits are a lock's ordinary work.
-_TIME_FOR_ANSWERS = 0.5
+_TIME_FOR_QUESTIONS = 0.5  # after this, no further process is asked
 
 
 def runner_of(ticket_id: str) -> Runner | None:
@@ -46,7 +47,7 @@ def find_deadlocks(backend: BaseBackend, locks: Collection[LockInfo]) -> dict[st
     seen = {one.id for lock in first_look for one in _tickets(lock)}
     second_look = backend.inspect([lock.name for lock in first_look])
     new = {one.id for lock in second_look for one in _tickets(lock)} - seen
-    return find_circles(second_look, new | set(_passed_on(backend, suspects)))
+    return find_circles(second_look, new | set(_may_be_passed_on(backend, suspects)))
 
 
 def find_awaited(backend: BaseBackend, lock: LockInfo) -> dict[str, LockInfo]:
@@ -121,16 +122,19 @@ def _shortest_path(leads_to: dict[str, set[str]], start: str, goal: str) -> Circ
     return paths.get(goal, ())
 
 
-def _passed_on(backend: BaseBackend, suspects: dict[str, Circle]) -> Iterator[str]:
-    """The holders whose process says that the runner which took the lease no longer has it."""
-    give_up_at = monotonic() + _TIME_FOR_ANSWERS
+def _may_be_passed_on(backend: BaseBackend, suspects: dict[str, Circle]) -> Iterator[str]:
+    """The holders whose process doesn't confirm that the runner which took the lease has it.
+
+    One that stays silent may only be slow. If it is frozen, its tickets expire by themselves.
+    """
+    stop_at = monotonic() + _TIME_FOR_QUESTIONS
     for holder_id, circle in suspects.items():
-        if (left := give_up_at - monotonic()) <= 0:
+        if monotonic() >= stop_at:
             return
         with contextlib.suppress(LockUnavailable):
-            stack = backend.ask_for_stack(circle[-1], holder_id, left)
+            stack = backend.ask_for_stack(circle[-1], holder_id, TIME_TO_ANSWER)
             now_with = holder_id.partition("-")[0], stack.runner_id
-            if stack.status in ("ended", "released") or (
+            if stack.status in ("ended", "released", "silent") or (
                 stack.status == "running" and now_with != runner_of(holder_id)
             ):
                 yield holder_id

@@ -9,10 +9,9 @@ from django.utils.translation import gettext as _
 
 from ..backends import get_backend
 from ..backends.info import HolderInfo, LockInfo
-from ..backends.stacks import Stack
+from ..backends.stacks import TIME_TO_ANSWER, Stack
 from .deadlocks import runner_of
 
-_TIME_TO_ANSWER = 1.5
 _ASKED_AT_ONCE = 32
 
 
@@ -24,7 +23,7 @@ def get_stacks(lock: LockInfo, holders: Sequence[HolderInfo]) -> list[Stack]:
             return Stack("released")
         if lock.foreign or not runner_of(holder.id):
             return Stack("unsupported")
-        return backend.ask_for_stack(lock.name, holder.id, _TIME_TO_ANSWER)
+        return backend.ask_for_stack(lock.name, holder.id, TIME_TO_ANSWER)
 
     with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
         return list(pool.map(ask, holders))
@@ -52,7 +51,7 @@ def explain(stack: Stack, holder: HolderInfo) -> str:
             "or in a call that lets no other thread run, or its host is down. If so, it isn't "
             "renewing either, and the lock will expire."
         )
-        % _TIME_TO_ANSWER,
+        % TIME_TO_ANSWER,
         "gone": _(
             "Its process did not answer, as it isn't listening. It is dead or cut off from Redis, "
             "and the lock will expire, unless Redis only refuses it a subscription."

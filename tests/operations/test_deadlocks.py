@@ -17,6 +17,7 @@ from django_redislock import (
 )
 from django_redislock.backends import get_backend
 from django_redislock.backends.info import FoundNames
+from django_redislock.backends.stacks import Stack
 from django_redislock.operations.deadlocks import find_circles
 
 from ..support.waiting import wait_until
@@ -87,12 +88,12 @@ def test_a_runner_that_has_let_go_holds_nobody_up(state):
 def looks(monkeypatch):
     """The backend gives these lists of locks, one for each look at all of them."""
 
-    def looks(*all_looks):
+    def looks(*all_looks, answer="unsupported"):
         backend, remaining = get_backend(), list(all_looks)
         names = [one.name for one in all_looks[0]]
         monkeypatch.setattr(backend, "find_names", lambda *args: FoundNames(names, True))
         monkeypatch.setattr(backend, "inspect", lambda names: remaining.pop(0) if names else [])
-        monkeypatch.setattr("django_redislock.operations.deadlocks._passed_on", lambda *args: ())
+        monkeypatch.setattr(backend, "ask_for_stack", lambda *args: Stack(answer))
 
     return looks
 
@@ -100,6 +101,12 @@ def looks(monkeypatch):
 def test_a_circle_must_be_there_in_two_looks(looks):
     looks(CASES["two"][0], [lock("a", "x3", "x2"), lock("b", "x2", "x3")])
     assert [one.stuck for one in list_locks()] == [None, None]
+
+
+@pytest.mark.parametrize(("answer", "is_stuck"), [("silent", False), ("unsupported", True)])
+def test_a_process_that_is_slow_to_answer_may_have_passed_its_lease_on(looks, answer, is_stuck):
+    looks(CASES["two"][0], CASES["two"][0], answer=answer)
+    assert [bool(one.stuck) for one in list_locks()] == [is_stuck] * 2
 
 
 def test_a_long_circle_is_abridged(looks):
@@ -194,7 +201,7 @@ def test_a_lease_that_another_thread_has_entered_is_in_no_circle(server, spawn, 
     other.send()
     wait_until(lambda: sum(w.waiting_for > 0.6 for one in list_locks() for w in one.queue) == 2)
     assert find_circles(list_locks())
-    wait_until(lambda: not any(one.stuck for one in list_locks()))  # a slow answer counts as none
+    assert not any(one.stuck for one in list_locks())
     done.set()
     first.result()
     assert other.recv() == "done"
