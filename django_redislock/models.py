@@ -38,7 +38,7 @@ class Lock(models.Model):
 
 
 class Fence(models.Model):
-    """A lock with `fenced=True` that is held now. Only `orm/fence.py` reads and writes these."""
+    """A lock with `fenced=True` that is held now. Only `orm/fence/` reads and writes these."""
 
     id: models.CharField[str, str] = models.CharField(primary_key=True, max_length=64)
     name: models.TextField[str, str] = models.TextField()  # percent-encoded

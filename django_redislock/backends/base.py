@@ -11,7 +11,7 @@ Safety
 2. A lease runs by the store's clock, from no earlier than when its request was sent. Until it
    ends, only its own process, an adopter or `force_release` removes the ticket.
 3. Each grant on a name has a higher fence than the last. A fence is also at least the store's
-   time in microseconds, which `orm/fence.py` relies on.
+   time in microseconds, which `orm/fence/` relies on.
 4. A grant, a renewal or a forced release that was answered survives a crash. A store that can't
    promise that sets `may_forget`, and answers with a new epoch once it may have forgotten. Any
    other never mentions an epoch.

@@ -7,7 +7,9 @@ import time
 import pytest
 
 from django_redislock import LockLost, LockUnavailable, distributed_lock, get_lock, list_locks
+from django_redislock.backends import get_backend
 from django_redislock.backends.database.table import TABLE
+from django_redislock.backends.messages import Intent, Terms
 from django_redislock.models import LockRow
 
 from ..support.databases import stores
@@ -212,3 +214,30 @@ def test_a_process_that_keeps_sqlites_file_locked(use_database, tmp_path):
     assert_refused_in_time("stayed locked")
     other.close()
     wait_until(works_again)
+
+
+@pytest.mark.parametrize("kind", stores())
+def test_a_write_fails_if_the_row_that_it_read_was_rolled_back(use_database, kind):
+    """A crash can undo a release. Behind a pooler, a request that has read it outlives that."""
+    use_database(kind)
+    run, columns = get_backend()._store.run, ("version", "tickets", "expires", "holder")
+
+    def intent(id_):
+        return Intent(id_, "a", Terms("2", 30, "job"), "waiting", 30)
+
+    def decide(table, id_):
+        [lock] = table.read(["a"])
+        assert lock.ask(intent(id_), may_queue=False).verdict == "granted"
+        return lock
+
+    def write_after_a_rollback(table):
+        late_table, where = type(table)(table.execute, table._prefix), f"id = '{table._id('a')}'"
+        assert table.write([decide(table, "first")])
+        [saved] = table.execute(f"SELECT {', '.join(columns)} FROM {TABLE} WHERE {where}", []).rows
+        assert table.free_if_alone(intent("first"))
+        late = decide(late_table, "late")
+        table.execute(f"UPDATE {TABLE} SET {' = %s, '.join(columns)} = %s WHERE {where}", saved)
+        assert table.write([decide(table, "second")])
+        return late_table.write([late])
+
+    assert run(write_after_a_rollback, 30) == []

@@ -10,6 +10,7 @@ commits by itself, so a process that freezes holds no row lock.
     sqlite    the file beside a SQLite database
     store     which of those an alias uses, also in tests
     history   the tables for events and contention
+    health    the checks of `doctor`
     poller    the news that Redis would send as messages
     backend   the interface, made of those
 """

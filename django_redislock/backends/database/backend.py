@@ -26,6 +26,9 @@ from .table import Conflict, Table
 _SWEEP_EVERY = 60.0
 
 
+Step = tuple[Request, Intent]
+
+
 class DatabaseBackend(BaseBackend):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -45,37 +48,33 @@ class DatabaseBackend(BaseBackend):
         if monotonic() < self._hung_until and all(map(_can_be_left_to_the_keeper, requests)):
             return [Slow("The database has just failed to answer in time.")] * len(requests)
         try:
-            if not all(request.intents for request in requests):  # a heartbeat
+            if not all(request.intents for request in requests):  # one is a heartbeat
                 self._poller.poll(timeout)
             job = functools.partial(self._decide, steps)
-            answers = self._store.run(job, timeout, requests[0].by_keeper) if steps else {}
+            answers = iter(self._store.run(job, timeout, requests[0].by_keeper) if steps else ())
         except LockUnavailable as error:
             if isinstance(error, TimedOut):
                 self._hung_until = monotonic() + TIMEOUT
             return [error] * len(requests)
-        for request, intent in steps:
-            self._watch(request, intent, answers[id(intent)])
         self._used_at = monotonic()
         self._poller.start()
         return [self._reply(request, answers) for request in requests]
 
-    def _decide(self, steps: list[tuple[Request, Intent]], table: Table) -> dict[int, Answer]:
-        """The answer to each intent, by its identity, as a ticket can be in several requests."""
+    def _decide(self, steps: list[Step], table: Table) -> list[Answer]:
         if len(steps) == 1 and (answer := _short_cut(table, *steps[0])):
-            return {id(steps[0][1]): answer}
-        answers: dict[int, Answer] = {}
-        by_name: dict[str, list[tuple[Request, Intent]]] = {}
-        for request, intent in steps:
-            if request.kind == "ask" and len(request.intents) > 1:  # a write decides one row
-                answers[id(intent)] = Answer("apart")
-            else:
-                by_name.setdefault(intent.name, []).append((request, intent))
+            return [answer]
+        # A write decides one row, so an ask for several names keeps this answer.
+        answers = [Answer("apart")] * len(steps)
+        positions: dict[str, list[int]] = {}
+        for position, (request, intent) in enumerate(steps):
+            if request.kind != "ask" or len(request.intents) == 1:
+                positions.setdefault(intent.name, []).append(position)
 
         def apply_rules(lock: Lock) -> None:
-            for request, intent in by_name[lock.name]:
-                answers[id(intent)] = _answer(lock, request, intent)
+            for position in positions[lock.name]:
+                answers[position] = _answer(lock, *steps[position])
 
-        self._update(table, by_name, apply_rules)
+        self._update(table, positions, apply_rules)
         return answers
 
     def _update(self, table: Table, names: Collection[str], change: Callable[[Lock], None]) -> None:
@@ -102,11 +101,16 @@ class DatabaseBackend(BaseBackend):
         elif intent.fence and (watched := self._poller.watched.get(intent.id)):
             watched.fence = max(watched.fence, intent.fence)
 
-    def _reply(self, request: Request, answers: dict[int, Answer]) -> Reply:
-        own = [answers[id(intent)] for intent in request.intents]
-        if request.kind == "ask":
-            return Reply(self._poller.subscription, [own[0].verdict], own[0].fence, own[0].holder)
-        return Reply(self._poller.subscription, [answer.verdict for answer in own])
+    def _reply(self, request: Request, answers: Iterator[Answer]) -> Reply:
+        """It takes one of the answers for each of the request's intents."""
+        verdicts = []
+        for intent in request.intents:
+            answer = next(answers)
+            self._watch(request, intent, answer)
+            verdicts.append(answer.verdict)
+        if request.kind == "ask":  # all its intents have the same answer
+            return Reply(self._poller.subscription, verdicts[:1], answer.fence, answer.holder)
+        return Reply(self._poller.subscription, verdicts)
 
     def _record_expiries(self, lock: Lock) -> None:
         for ticket in lock.expired if lock.name else ():
@@ -189,12 +193,14 @@ def _can_be_left_to_the_keeper(request: Request) -> bool:
 
 def _short_cut(table: Table, request: Request, intent: Intent) -> Answer | None:
     """A lock that nobody else wants is taken in one statement, and freed in one."""
-    with contextlib.suppress(Conflict):
+    try:
         if request.kind == "ask" and not request.adopts and (fence := table.take_if_empty(intent)):
             return Answer("granted", fence)
         is_plain_unlock = request.kind == "unlock" and intent.fence and not intent.tombstone
         if is_plain_unlock and table.free_if_alone(intent):
             return Answer("freed")
+    except Conflict:
+        pass
     return None
 
 

@@ -39,11 +39,11 @@ def process_row(ticket_id: str) -> str:
 
 
 class Poller:
-    def __init__(self, backend: BaseBackend, store: Store, after_each: Callable[[], None]) -> None:
+    def __init__(self, backend: BaseBackend, store: Store, sweep: Callable[[], None]) -> None:
         self.subscription = Subscription()  # a poll can't miss news, so it stays open
         # By id. Take a ticket out before a request that ends it, or that would look like a loss.
         self.watched: dict[str, Watched] = {}
-        self._backend, self._store, self._after_each = backend, store, after_each
+        self._backend, self._store, self._sweep = backend, store, sweep
         self._due_at = self._sign_of_life_at = 0.0
         self._stopped = False
         self._alarm = ThreadAlarm()
@@ -98,10 +98,10 @@ class Poller:
 
     def _pause_for(self, lock: Lock) -> float:
         """Short for the head of the queue, and longer the longer nothing has happened."""
-        for place, id_ in enumerate(lock.waiters, 1):
+        for position, id_ in enumerate(lock.waiters, 1):
             if id_ in self.watched:
                 quiet_for = max(lock.now - max(t.since for t in lock.tickets), 0) / SECOND
-                pause = place**2 * _SHORTEST_PAUSE + quiet_for / 20
+                pause = position**2 * _SHORTEST_PAUSE + quiet_for / 20
                 return min(pause, _LONGEST_PAUSE_FOR_WAITERS)
         return _PAUSE_FOR_HOLDERS
 
@@ -117,7 +117,7 @@ class Poller:
             try:
                 if self.watched and monotonic() >= self._due_at:
                     self.poll(TIMEOUT)
-                self._after_each()
+                self._sweep()
             except LockUnavailable as error:  # the keeper warns of it
                 logger.debug("Polling for locks failed: %s", error)
             except Exception:

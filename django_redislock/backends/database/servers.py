@@ -59,6 +59,7 @@ class Connection:
         if wrapper.vendor == "postgresql":  # a copy, as the driver may close its own at any time
             self._socket = socket.fromfd(driver.fileno(), socket.AF_INET, socket.SOCK_STREAM)
         wrapper.set_autocommit(True)
+        self._cursor = driver.cursor()  # the driver's own, which no write guard or query log sees
         wrapper.init_connection_state()
         connection_created.send(sender=type(wrapper), connection=wrapper)
         # The server would go on with statements that we have given up, each on a connection.
@@ -73,10 +74,10 @@ class Connection:
             self.execute(sql, [f"{_DRIVER_TIMEOUT}s", driver.info.backend_pid])
 
     def execute(self, sql: str, values: Sequence[object]) -> Result:
-        """On the driver's own cursor, which no write guard or query log sees."""
-        with self._wrapper.wrap_database_errors, self._wrapper.connection.cursor() as cursor:
-            cursor.execute(sql, values)
-            return Result(cursor.fetchall() if cursor.description else (), cursor.rowcount)
+        with self._wrapper.wrap_database_errors:
+            self._cursor.execute(sql, values)
+            has_rows = sql.startswith("SELECT") or " RETURNING " in sql  # `description` is dear
+            return Result(self._cursor.fetchall() if has_rows else (), self._cursor.rowcount)
 
     def hang_up(self) -> None:
         """From any thread. It ends a wait for PostgreSQL, whose drivers have no timeout."""
@@ -167,8 +168,9 @@ class _Worker:
 
     def _next_call(self) -> _Call[Any] | None:
         for queue in self._queues:
-            with contextlib.suppress(IndexError):
-                return queue.popleft()
+            if queue:
+                with contextlib.suppress(IndexError):  # another worker was quicker
+                    return queue.popleft()
         return None
 
     def _serve(self, call: _Call[T]) -> T:

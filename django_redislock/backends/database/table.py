@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
-import secrets
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote_to_bytes
@@ -48,9 +49,7 @@ class Table:
     def __init__(self, execute: Execute, prefix: str) -> None:
         self.execute = execute
         self._prefix = prefix
-        # Of the rows that were read. A write adds one, and a new row begins with a random one,
-        # so that it isn't mistaken for an earlier row that was swept.
-        self._versions: dict[str, int] = {}
+        self._versions: dict[str, int] = {}  # of the rows that were read, and 0 for no row
 
     def read(self, names: Collection[str]) -> Iterator[Lock]:
         for batch in map(dict, batches([(self._id(name), name) for name in names])):
@@ -69,18 +68,18 @@ class Table:
         """Returns those that nobody else had written since they were read."""
         written = []
         for lock in locks:
-            id_, _, version, *row = values = self._values(lock)
+            identity, row = _identity(self._prefix + lock.name), lock.as_row()
+            if version := self._versions[lock.name]:
+                sql = (
+                    f"UPDATE {TABLE} SET version = %s, tickets = %s, fence = %s, "
+                    "expires = %s, holder = %s WHERE id = %s AND version = %s"
+                )
+                values = [_new_version(), *row, identity[0], version]
+            else:
+                values = [*identity, _new_version(), *row]
+                sql = f"INSERT INTO {TABLE} ({_COLUMNS}) VALUES ({placeholders(values)})"
             with contextlib.suppress(Conflict):
-                if self._versions[lock.name]:
-                    result = self.execute(
-                        f"UPDATE {TABLE} SET version = %s, tickets = %s, fence = %s, "
-                        "expires = %s, holder = %s WHERE id = %s AND version = %s",
-                        [version, *row, id_, version - 1],
-                    )
-                else:
-                    sql = f"INSERT INTO {TABLE} ({_COLUMNS}) VALUES ({placeholders(values)})"
-                    result = self.execute(sql, values)
-                if result.changed:
+                if self.execute(sql, values).changed:
                     written.append(lock)
         return written
 
@@ -91,10 +90,10 @@ class Table:
     def free_if_alone(self, intent: Intent) -> bool:
         """A short cut for a holder with nobody behind it."""
         sql = (
-            f"UPDATE {TABLE} SET version = version + 1, tickets = '', holder = '', "
+            f"UPDATE {TABLE} SET version = %s, tickets = '', holder = '', "
             f"expires = {self.now} WHERE id = %s AND holder = %s {self.lazily}"
         )
-        return self.execute(sql, [self._id(intent.name), intent.id]).changed > 0
+        return self.execute(sql, [_new_version(), self._id(intent.name), intent.id]).changed > 0
 
     def names(self) -> list[str]:
         """Those that may be taken."""
@@ -115,25 +114,18 @@ class Table:
         return key.removeprefix(self._prefix) if key.startswith(self._prefix) else ""
 
     def _id(self, name: str) -> str:
-        """A hash, as databases limit the length of a key, and may ignore its case."""
-        return hashlib.sha256(to_bytes(self._prefix + name)).hexdigest()
-
-    def _identity(self, name: str, version: int) -> list[Any]:
-        """The first three columns, for the write that follows `version`."""
-        version = version or secrets.randbits(62)
-        return [self._id(name), quote(to_bytes(self._prefix + name), safe=":/"), version + 1]
-
-    def _values(self, lock: Lock) -> list[Any]:
-        return [*self._identity(lock.name, self._versions[lock.name]), *lock.as_row()]
+        return _identity(self._prefix + name)[0]
 
     def _upsert_first_ticket(self, intent: Intent) -> Result:
+        identity, ticket = _identity(self._prefix + intent.name), first_ticket(intent)
         return self.execute(
             f"INSERT INTO {TABLE} AS old ({_COLUMNS}) "
             f"VALUES (%s, %s, %s, %s, {self.now}, {self.now} + %s, %s) "
-            "ON CONFLICT (id) DO UPDATE SET version = old.version + 1, tickets = excluded.tickets, "
-            f"fence = {self.greatest}(old.fence + 1, excluded.fence), expires = excluded.expires, "
-            f"holder = excluded.holder WHERE old.tickets = '' {self.durably}",
-            [*self._identity(intent.name, 0), first_ticket(intent), lease_of(intent), intent.id],
+            "ON CONFLICT (id) DO UPDATE SET version = excluded.version, "
+            f"tickets = excluded.tickets, fence = {self.greatest}(old.fence + 1, excluded.fence), "
+            "expires = excluded.expires, holder = excluded.holder "
+            f"WHERE old.tickets = '' {self.durably}",
+            [*identity, _new_version(), ticket, lease_of(intent), intent.id],
         )
 
 
@@ -170,21 +162,42 @@ class PostgreSQLTable(Table):
 
     def write(self, locks: Sequence[Lock]) -> list[Lock]:
         """All in one commit, and in one order, so that two writers don't deadlock."""
-        rows = sorted(map(self._values, locks))
+        # Each row carries the version that was read, plus one: if that row has been swept, the
+        # new one must not have its version.
+        rows = sorted(
+            (
+                *_identity(self._prefix + lock.name),
+                (self._versions[lock.name] or _new_version()) + 1,
+                *lock.as_row(),
+            )
+            for lock in locks
+        )
         commit = self.durably if any(lock.promised for lock in locks) else self.lazily
         try:
             result = self.execute(
                 f"INSERT INTO {TABLE} AS old ({_COLUMNS}) "
                 f"VALUES {', '.join(f'({placeholders(row)})' for row in rows)} "
-                "ON CONFLICT (id) DO UPDATE SET version = excluded.version, "
+                "ON CONFLICT (id) DO UPDATE SET version = %s, "
                 "tickets = excluded.tickets, fence = excluded.fence, expires = excluded.expires, "
                 f"holder = excluded.holder WHERE old.version = excluded.version - 1 {commit}",
-                [value for row in rows for value in row],
+                [*(value for row in rows for value in row), _new_version()],
             )
         except Conflict:
             return []
         written = {row[0] for row in result.rows}
         return [lock for lock in locks if self._id(lock.name) in written]
+
+
+@functools.lru_cache(maxsize=512)
+def _identity(key: str) -> tuple[str, str]:
+    """A row's id and name. Databases limit the length of a key, and may ignore its case."""
+    raw = to_bytes(key)
+    return hashlib.sha256(raw).hexdigest(), quote(raw, safe=":/")
+
+
+def _new_version() -> int:
+    """Random, as a counter would repeat itself after a sweep, or a crash that undoes a write."""
+    return int.from_bytes(os.urandom(7), "big") + 1
 
 
 def batches(rows: Sequence[T]) -> Iterator[Sequence[T]]:
