@@ -9,19 +9,23 @@ import pytest
 from django.dispatch import Signal
 
 import django_redislock
-from django_redislock import signals
+from django_redislock import conf, signals
 
 from ..support.children import ROOT, program_environment
 from ..support.manual import DOCS, README, examples
 
-PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
-TESTED_ELSEWHERE = [README, DOCS / "recipes.md"]  # by test_packaging.py and test_recipes.py
-WITH_EXAMPLES = [page for page in PAGES if examples(page) and page not in TESTED_ELSEWHERE]
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"
+MANUAL = sorted(DOCS.glob("*.md"))
+INTERNALS = sorted(DOCS.glob("internals/*.md"))
+PAGES = [README, ROOT / "CHANGELOG.md", CONTRIBUTING, *MANUAL, *INTERNALS]
+# test_packaging.py runs the README's, and test_recipes.py checks what the manual's do.
+WITH_EXAMPLES = [page for page in MANUAL + INTERNALS if examples(page)]
 
 SET_UP = """
 import django, django.core.management
 django.setup()
 django.core.management.call_command("migrate", run_syncdb=True, verbosity=0)
+__name__ = "tests.app.example"  # a model needs an app
 """
 
 CHECK_SETTINGS = """
@@ -45,6 +49,9 @@ def run(*args, cwd):
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    (tmp_path / "shop").mkdir()
+    [tenants, _] = examples(DOCS / "choosing.md", "Tenants")
+    (tmp_path / "shop" / "tenants.py").write_text(tenants)
     program = [SET_UP, *(example + CHECK_SETTINGS for example in examples(page))]
     (tmp_path / "example.py").write_text("\n".join(program))
     run("example.py", cwd=tmp_path)
@@ -65,14 +72,36 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_the_readme_links_every_page():
-    for page in DOCS.glob("*.md"):
-        assert f"(docs/{page.name})" in README.read_text()
+@pytest.mark.parametrize(("index", "pages"), [(README, MANUAL), (CONTRIBUTING, INTERNALS)])
+def test_every_page_is_listed(index, pages):
+    for page in pages:
+        assert f"({page.relative_to(ROOT).as_posix()})" in index.read_text()
 
 
-def test_the_reference_has_every_option_member_and_signal():
+@pytest.mark.parametrize("page", [CONTRIBUTING, *INTERNALS], ids=lambda page: page.name)
+def test_the_files_and_targets_that_a_page_names_exist(page):
+    text = page.read_text()
+    for path in re.findall(r"`((?:\w+/)+(?:\w+\.py|\w+\.lua)?|tests/[\w/]+)`", text):
+        assert (ROOT / path).exists() or (ROOT / "django_redislock" / path).exists(), path
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`make ([\w-]+)", text)) <= set(targets)
+
+
+@pytest.mark.slow
+def test_the_simulations_commands_run():
+    [typed] = examples(DOCS / "internals" / "checking.md", language="console")
+    for line in typed.splitlines():
+        [arguments] = re.findall(r'^make simulate ARGS="(.*?)"', line)
+        briefly = ["--failures", "1"] if "fails" in line else ["--seeds", "1"]
+        command = [sys.executable, "-m", "tests.simulation", *arguments.split(), *briefly]
+        done = subprocess.run([*command, "--jobs", "1"], cwd=ROOT, capture_output=True, text=True)
+        assert (done.returncode, "grants" in done.stdout) == (int("fails" in line), True), done
+
+
+def test_the_reference_has_every_option_setting_member_and_signal():
     names = [
         *inspect.signature(django_redislock.distributed_lock).parameters,
+        *conf.DEFAULTS,
         *dir(django_redislock.Lock),
         *dir(django_redislock.Lease),
         *(name for name, value in vars(signals).items() if isinstance(value, Signal)),
@@ -82,5 +111,6 @@ def test_the_reference_has_every_option_member_and_signal():
 
 
 def test_the_protocols_words_stay_off_the_users_pages():
-    for page in set(PAGES) - {DOCS / "protocol.md"}:
-        assert not re.findall(r"\b(roll.call|tickets?|registry|rests)\b", page.read_text()), page
+    words = r"\b(roll.call|tickets?|registry|rests|epochs?|in doubt)\b"
+    for page in set(PAGES) - set(INTERNALS):
+        assert not re.findall(words, page.read_text()), page

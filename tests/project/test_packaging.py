@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from django_redislock import distributed_lock, get_lock
+from django_redislock import get_lock
 
 from ..support.children import ROOT
 from ..support.manual import README, examples
@@ -75,9 +75,17 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.parametrize(
+    ("package", "with_redis"),
+    [
+        (wheel, True),
+        pytest.param(wheel, False, marks=pytest.mark.slow),
+        pytest.param(git_url, True, marks=pytest.mark.slow),
+        (git_url, False),
+    ],
+)
 def test_an_installed_copy_is_complete_and_the_readme_gets_it_working(
-    package, source, server, tmp_path, monkeypatch, cleanup
+    package, with_redis, source, server, tmp_path, monkeypatch, cleanup
 ):
     for name in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"):  # as set inside a git hook
         monkeypatch.delenv(name, raising=False)
@@ -95,29 +103,32 @@ def test_an_installed_copy_is_complete_and_the_readme_gets_it_working(
     imported = run(sys.executable, "-c", PROGRAM, server.url, cwd=tmp_path)
     assert imported.startswith(str(site))
 
-    project = paste_the_readme(tmp_path, server)
+    project = paste_the_readme(tmp_path, server.url if with_redis else None)
     address = type_the_readmes_commands(project, cleanup)
     use_the_site(address)
+    assert bool(get_lock("restock")) == with_redis
 
 
-def paste_the_readme(folder, server):
+def paste_the_readme(folder, redis_url):
     """Into a new project. Each example's first line names its file."""
     run(sys.executable, "-m", "django", "startproject", "mysite", cwd=folder)
     project = folder / "mysite"
     [startapp] = re.findall(r"`python (manage.py startapp \w+)`", README.read_text())
     run(sys.executable, *startapp.split(), cwd=project)
     for example in examples(README):
+        if not redis_url:
+            example = re.sub(r"^CACHES = .*", "", example, flags=re.M | re.S)
+        elif "DatabaseBackend" in example:
+            continue
         path = project / example.splitlines()[0].removeprefix("# ")
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a") as file:
-            file.write(example.replace("redis://localhost:6379/0", server.url))
-    with (project / "mysite" / "settings.py").open("a") as file:
-        file.write('REDISLOCK = {"default": {"WAIT": 0}}\n')  # or a busy view takes 10 s
+            file.write(example.replace("redis://localhost:6379/0", str(redis_url)))
     return project
 
 
 def type_the_readmes_commands(project, cleanup):
-    [typed] = examples(README, "A command, and the admin", "console")
+    [typed, _] = examples(README, "A command, and the admin", "console")
     migrate, createsuperuser, restock, listing, runserver = (
         [sys.executable, *shlex.split(line.removesuffix("&"))[1:]] for line in typed.splitlines()
     )
@@ -135,10 +146,9 @@ def type_the_readmes_commands(project, cleanup):
     start(*runserver, address, "--noreload")
 
     first = start(*restock)
-    wait_until(lambda: get_lock("restock"), 60, pause=0.05)
+    wait_until(lambda: f"pid {first.pid}" in run(*listing, cwd=project), 60)
     second = subprocess.run(restock, cwd=project, capture_output=True, text=True, check=True)
     assert f"pid {first.pid}" in second.stderr
-    assert f"pid {first.pid}" in run(*listing, cwd=project)
     return f"http://{address}"
 
 
@@ -171,6 +181,5 @@ def use_the_site(address):
     ours = re.findall(r'"(/static/django_redislock/[^"]+)"', page)
     assert {visit(path)[0] for path in ours} == {200}
 
-    with distributed_lock("checkout:1"):
-        assert visit("/checkout/")[0] == 409
     assert visit("/checkout/") == (200, "Thank you")
+    assert visit("/checkout/")[0] == 409

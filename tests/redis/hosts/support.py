@@ -14,7 +14,7 @@ from ...support.children import ROOT
 from ...support.locks import MODES, is_free, waiters
 from ...support.waiting import wait_until
 
-DEPLOYMENT = (ROOT / "docs" / "deployment.md").read_text()
+BACKENDS_PAGE = (ROOT / "docs" / "backends.md").read_text()
 
 
 def add_user(server, line):

@@ -1,4 +1,4 @@
-"""The ACL line that docs/deployment.md gives."""
+"""The ACL line that docs/backends.md gives."""
 
 import re
 
@@ -9,9 +9,9 @@ from django.core.cache import cache
 from django_redislock.cluster import ClusterConnectionFactory
 
 from ...support.deployments import Cluster
-from .support import DEPLOYMENT, add_user, as_user, doctor, use_beat, use_locks
+from .support import BACKENDS_PAGE, add_user, as_user, doctor, use_beat, use_locks
 
-[LINE] = re.findall(r"^user app .*", DEPLOYMENT, re.MULTILINE)
+[LINE] = re.findall(r"^user app .*", BACKENDS_PAGE, re.MULTILINE)
 
 
 def test_it_serves_the_cache_locks_and_beat(server, use_redis, threads, simulation):
@@ -37,7 +37,7 @@ def test_it_serves_the_cache_locks_and_beat(server, use_redis, threads, simulati
 
 
 def test_it_serves_a_cluster_that_has_no_myid(start_redis, use_redis, threads, simulation):
-    [more] = re.findall(r"`(\+cluster\|.*?)`", DEPLOYMENT)
+    [more] = re.findall(r"`(\+cluster\|.*?)`", BACKENDS_PAGE)
     cluster = Cluster(start_redis)
     for node in cluster.nodes:
         add_user(node, f"{LINE} -cluster {more}")

@@ -9,7 +9,7 @@ from django.core.cache import cache
 from django_redislock import LockUnavailable, distributed_lock
 
 from ...support.deployments import start_lone_node
-from .support import DEPLOYMENT, doctor, use_beat, use_locks
+from .support import BACKENDS_PAGE, doctor, use_beat, use_locks
 
 
 def test_the_error_and_doctor_give_the_setting_that_mends_it(
@@ -25,7 +25,7 @@ def test_the_error_and_doctor_give_the_setting_that_mends_it(
     status, findings = doctor()
     assert (status, list(findings)) == (1, ["lock"])
     assert setting in findings["lock"]
-    assert setting in DEPLOYMENT
+    assert setting in BACKENDS_PAGE
 
     settings.REDISLOCK = ast.literal_eval(setting)
     assert doctor() == (0, {})
