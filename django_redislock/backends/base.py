@@ -47,7 +47,7 @@ from .history.recorder import History
 from .info import FoundNames, LockInfo
 from .messages import TIMEOUT, Observer, Outcome, Request, Shard
 from .report import ServerReport
-from .stacks import Stack
+from .stacks import TIME_TO_ANSWER, Stack, runner_of
 
 
 class BaseBackend(ABC):
@@ -129,6 +129,16 @@ class BaseBackend(ABC):
     def ask_for_stack(self, name: str, holder_id: str, timeout: float) -> Stack:
         """Ask a holder's process where its work is."""
         return Stack("unsupported")
+
+    def may_be_passed_on(self, name: str, holder_id: str) -> bool:
+        """Whether there is reason to think that the runner which took a lease no longer has it.
+
+        A process that stays silent may only be slow. If it is frozen, its tickets will expire.
+        """
+        stack = self.ask_for_stack(name, holder_id, TIME_TO_ANSWER)
+        if stack.status == "running":
+            return (holder_id.partition("-")[0], stack.runner_id) != runner_of(holder_id)
+        return stack.status in ("ended", "released", "silent")
 
     def redis_servers(self) -> Any:
         """The Redis servers behind this alias, on which beat keeps its state."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import gc
 import os
 import sys
@@ -24,6 +25,8 @@ _NOT_THE_PROJECT = (
     sysconfig.get_path("stdlib") + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
+
+Runner = tuple[str, int]  # a thread or task: its process, and its id() there
 
 Status = Literal[
     "running",
@@ -63,6 +66,15 @@ class Stack:
         return cls(
             fields["status"], fields["runner"], fields["runner_id"], frames, fields["left_out"]
         )
+
+
+def runner_of(ticket_id: str) -> Runner | None:
+    """The one that asked for a ticket. None for another program's key, and for version 0.2."""
+    with contextlib.suppress(ValueError):
+        process, _serial, number = ticket_id.split("-")
+        if runner := int(number, 16):
+            return process, runner
+    return None
 
 
 def stack_of(runner: Any) -> Stack:

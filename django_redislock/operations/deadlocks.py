@@ -16,24 +16,14 @@ from collections.abc import Collection, Iterable, Iterator
 
 from ..backends.base import BaseBackend
 from ..backends.info import HolderInfo, LockInfo, WaiterInfo
-from ..backends.stacks import TIME_TO_ANSWER
+from ..backends.stacks import Runner, runner_of
 from ..exceptions import LockUnavailable
 from ..utils.clock import monotonic
 
 Circle = tuple[str, ...]  # the locks that a holder waits through, ending with its own
-Runner = tuple[str, int]  # its process, and its number there
 
 _WORTH_A_SEARCH = 0.5  # seconds of waiting. Shorter waits are a lock's ordinary work.
 _TIME_FOR_QUESTIONS = 0.5  # after this, no further process is asked
-
-
-def runner_of(ticket_id: str) -> Runner | None:
-    """None for another program's key, and for a ticket of version 0.2."""
-    with contextlib.suppress(ValueError):
-        process, _serial, number = ticket_id.split("-")
-        if runner := int(number, 16):
-            return process, runner
-    return None
 
 
 def find_deadlocks(backend: BaseBackend, locks: Collection[LockInfo]) -> dict[str, Circle]:
@@ -123,20 +113,12 @@ def _shortest_path(leads_to: dict[str, set[str]], start: str, goal: str) -> Circ
 
 
 def _may_be_passed_on(backend: BaseBackend, suspects: dict[str, Circle]) -> Iterator[str]:
-    """The holders whose process doesn't confirm that the runner which took the lease has it.
-
-    One that stays silent may only be slow. If it is frozen, its tickets expire by themselves.
-    """
     stop_at = monotonic() + _TIME_FOR_QUESTIONS
     for holder_id, circle in suspects.items():
         if monotonic() >= stop_at:
             return
         with contextlib.suppress(LockUnavailable):
-            stack = backend.ask_for_stack(circle[-1], holder_id, TIME_TO_ANSWER)
-            now_with = holder_id.partition("-")[0], stack.runner_id
-            if stack.status in ("ended", "released", "silent") or (
-                stack.status == "running" and now_with != runner_of(holder_id)
-            ):
+            if backend.may_be_passed_on(circle[-1], holder_id):
                 yield holder_id
 
 

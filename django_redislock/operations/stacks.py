@@ -9,8 +9,7 @@ from django.utils.translation import gettext as _
 
 from ..backends import get_backend
 from ..backends.info import HolderInfo, LockInfo
-from ..backends.stacks import TIME_TO_ANSWER, Stack
-from .deadlocks import runner_of
+from ..backends.stacks import TIME_TO_ANSWER, Stack, runner_of
 
 _ASKED_AT_ONCE = 32
 

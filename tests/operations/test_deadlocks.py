@@ -181,7 +181,11 @@ def test_tasks_of_one_thread_are_told_apart(server, threads):
     work.result()
 
 
-def test_a_lease_that_another_thread_has_entered_is_in_no_circle(server, spawn, threads):
+@pytest.mark.parametrize("backend", ["server", "use_database"])
+def test_a_lease_that_another_thread_has_entered_is_in_no_circle(request, backend, spawn, threads):
+    fixture = request.getfixturevalue(backend)
+    if backend == "use_database":
+        fixture("sqlite")
     entered, done = threading.Event(), threading.Event()
 
     def work(lease):

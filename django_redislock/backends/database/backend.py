@@ -141,6 +141,10 @@ class DatabaseBackend(BaseBackend):
     def any_taken(self, names: Sequence[str]) -> bool:
         return any(lock.holders for lock in self._read(names))
 
+    def may_be_passed_on(self, name: str, holder_id: str) -> bool:
+        [lock] = self._read([name])
+        return holder_id not in lock.holders or lock.holders[holder_id].passed_on
+
     def _read(self, names: Collection[str]) -> list[Lock]:
         return self._store.run_with_retry(lambda table: list(table.read(names))) if names else []
 

@@ -15,6 +15,7 @@ from ...utils.clock import monotonic
 from ...utils.threads import Daemon, ThreadAlarm
 from ..base import BaseBackend
 from ..messages import TIMEOUT, Message, Observer, Subscription
+from ..stacks import runner_of
 from .rules import SECOND, Lock
 from .store import Store
 from .table import Table
@@ -93,8 +94,21 @@ class Poller:
         locks = {lock.name: lock for lock in table.read({own, *(t.name for t in tickets.values())})}
         if monotonic() >= self._sign_of_life_at and any(t.fence for t in tickets.values()):
             self._sign_of_life_at = monotonic() + _SIGN_OF_LIFE_EVERY
-            table.write([locks[own]])
+            locks[own].changed = True
+        for id_, watched in tickets.items():
+            lock = locks[watched.name]
+            ticket = lock.holders.get(id_)
+            if ticket and watched.fence and not ticket.passed_on and self._is_passed_on(id_):
+                ticket.passed_on = lock.changed = True
+        if changed := [lock for lock in locks.values() if lock.changed]:
+            table.write(changed)  # if that fails, the next poll does it
         return locks
+
+    def _is_passed_on(self, id_: str) -> bool:
+        """The search for deadlocks needs to know, and here it can't ask the process."""
+        if not (runner := self._observer.runner_of(id_)):
+            return False
+        return (self._observer.process, id(runner())) != runner_of(id_)
 
     def _pause_for(self, lock: Lock) -> float:
         """Short for the head of the queue, and longer the longer nothing has happened."""

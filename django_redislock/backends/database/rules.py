@@ -47,6 +47,7 @@ class Ticket:
     stuck_after: float | None
     finishing: bool = False
     offered: bool = False  # it was granted in its absence, and has not asked since
+    passed_on: bool = False  # the thread or task that took it no longer has it
     proof: str = ""
     sender: Ticket | None = None  # the hand-over that it has adopted, until its first renewal
 
@@ -72,7 +73,7 @@ class Ticket:
     @classmethod
     def load(cls, fields: dict[str, Any]) -> Ticket:
         """A later release may have added fields."""
-        known = {name: fields[name] for name in cls.__dataclass_fields__}
+        known = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
         known["sender"] = known["sender"] and cls.load(known["sender"])
         return cls(**known)
 
