@@ -63,7 +63,10 @@ async def acquire(
                 waited = keeper.clock() - started_at if give_up_at > started_at else 0
                 backend.history.record_busy(busy.name or "", terms, waited, busy.holder)
                 await _report(refusal, options.using, terms, keeper.clock() - started_at, port)
-                raise refusal from None
+                try:
+                    raise refusal from None
+                finally:
+                    del refusal  # or it and this frame would be left to the garbage collector
         except LockUnavailable as error:
             await _report(error, options.using, terms, keeper.clock() - started_at, port)
             if options.on_unavailable == "raise":
@@ -72,9 +75,7 @@ async def acquire(
             state = LeaseState([Hold(keeper, name, terms) for name in names], options)
             state.start_lost()
     for hold in state.holds:
-        if (
-            hold.ticket.was_kept_out and hold.ticket.granted_at >= started_at
-        ):  # it has stood in line
+        if hold.ticket.was_kept_out and hold.ticket.granted_at >= started_at:
             backend.history.record_wait(terms, keeper.clock() - started_at)
             break
     lease = Lease(state)
@@ -156,7 +157,8 @@ async def _try(
 async def give_back(state: LeaseState, scope: Scope | None, port: Port) -> None:
     """End a lease whose work has not begun, so that no transaction needs to keep it."""
     try:
-        await state.end(FAILED, port)
+        if not state.was_turned_away:
+            await state.end(FAILED, port)
     except BaseException:
         abandon(state)
         raise

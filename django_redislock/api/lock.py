@@ -54,7 +54,6 @@ def distributed_lock(
     wait: how long to queue. 0 tries once, and `math.inf` waits without end.
     on_busy: for a decorator, "raise", "skip", a callable that supplies the result, or "retry",
         with which a task of Celery or django.tasks is sent again for later.
-        On a task, "retry" sends it again for later.
     min_hold: after success, the lock stays taken until this long after it was acquired.
     max_hold: the lease ends this long after it was acquired.
     until_commit: keep the lock until the enclosing transaction ends.

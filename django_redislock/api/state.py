@@ -27,7 +27,7 @@ from .. import signals
 from ..core import callers
 from ..core.hold import Hold
 from ..core.ports import BLOCKING, Port, run_blocking
-from ..core.ticket import HOLDING
+from ..core.ticket import ENDED, HOLDING
 from ..exceptions import LockBusy, LockLost, LockUnavailable
 from ..orm.fence import Fence, LeaseRows, MinHoldMemory
 from ..orm.transaction import ABANDONED, SUCCEEDED, Connection, Ending, Transaction
@@ -106,6 +106,12 @@ class LeaseState:
             tickets.append(hold.ticket)
         rides_out = self.options.on_unavailable == "raise"
         return callers.take(self.keeper, tickets, give_up_at, port, adopts, rides_out)
+
+    @property
+    def was_turned_away(self) -> bool:
+        """Whether it asked for one name and was refused, so that there is nothing to end."""
+        ticket = self.holds[0].ticket
+        return len(self.holds) == 1 and ticket.state == ENDED and not ticket.fence
 
     def reenter(self) -> LeaseState:
         """Another lease on the same holds, with an end of its own and no `min_hold`."""

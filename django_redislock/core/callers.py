@@ -145,11 +145,12 @@ def _pause_before_asking_again(reply: Reply, ticket: Ticket, left: float) -> flo
         return min(max(left, 0), _LONGEST_SLEEP)
     if verdict == "busy":
         holder = reply.holder
-        held_by = f"is held by {holder or 'another program'}"
         if holder and holder.in_transit:
             held_by = f"is on its way to a task, from {holder}"
         elif holder and holder.resting:
             held_by = f"stays taken for {holder.expires_in:.0f} s more, after a run of {holder}"
+        else:
+            held_by = f"is held by {holder or 'another program'}"
         raise LockBusy(f"Lock {name!r} {held_by}.", name=name, holder=holder)
     if verdict == "gone":
         raise LockLost(

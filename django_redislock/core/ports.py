@@ -204,8 +204,11 @@ ASYNC: Port = AsyncPort()
 
 
 def call_on_loop(loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *args: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is waiting
-        loop.call_soon_threadsafe(function, *args)
+    if asyncio._get_running_loop() is loop and asyncio.current_task(loop):
+        loop.call_soon(function, *args)  # the loop is awake, and waking it takes system calls
+    else:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is waiting
+            loop.call_soon_threadsafe(function, *args)
 
 
 def _in_thread(

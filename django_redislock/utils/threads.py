@@ -86,8 +86,9 @@ class ThreadAlarm:
         self._silent.acquire()
 
     def ring(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it has been rung already
-            self._silent.release()
+        if self._silent.locked():
+            with contextlib.suppress(RuntimeError):  # another thread has just rung it
+                self._silent.release()
 
     def wait(self, seconds: float) -> bool:
         return self._silent.acquire(timeout=max(seconds, 0))

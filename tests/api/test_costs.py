@@ -1,15 +1,24 @@
 """What keeps locks quick, as counts. The benchmark has the times."""
 
 import asyncio
+import gc
+import itertools
 import socket
 import threading
 
 import pytest
+from django.db import transaction
 
-from django_redislock import LockBusy, distributed_lock, list_locks
-from django_redislock.core.ticket import Ticket
+from django_redislock import LockBusy, distributed_lock, list_locks, resume
+from django_redislock.backends import get_backend
+from django_redislock.core.process import keeper_of
+from django_redislock.core.ticket import HOLDING, Ticket
+from django_redislock.tasks import enqueue_once, unique
 
-from ..support.locks import calls, is_free, leftovers
+from ..support.broker import Queue
+from ..support.locks import calls, is_free, leftovers, waiters
+
+BACKGROUND = tuple(f"redislock-{job}" for job in ("renew", "listener", "history"))
 
 
 @pytest.fixture
@@ -31,6 +40,149 @@ def writes(monkeypatch):
 
     monkeypatch.setattr(socket.socket, "sendall", note)
     return sent
+
+
+def block(name="a", **options):
+    with distributed_lock(name, **options):
+        pass
+
+
+async def async_block(name="a"):
+    async with distributed_lock(name):
+        pass
+
+
+def attempt(name):
+    with distributed_lock(name).attempt():
+        pass
+
+
+def refused():
+    with pytest.raises(LockBusy):
+        block("busy", wait=0)
+
+
+def reentry():
+    with distributed_lock("a") as lease, distributed_lock("a"), lease:
+        lease.check()
+
+
+@transaction.atomic
+def with_a_hook():
+    block()
+    transaction.on_commit(lambda: None)
+
+
+def hand_over():
+    resume(distributed_lock("a").acquire().hand_over(within=60)).release()
+
+
+async def async_lease():
+    await (await distributed_lock("a").aacquire()).arelease()
+
+
+def decorated(name, **options):
+    return distributed_lock(name, **options)(lambda: None)
+
+
+serials = itertools.count()
+
+ROUND_TRIPS = {
+    "with": (2, block),
+    "a decorator": (2, decorated("a")),
+    "acquire": (2, lambda: distributed_lock("a").acquire().release()),
+    "attempt": (2, lambda: attempt("a")),
+    "a reader": (2, lambda: block(shared=True)),
+    "a semaphore": (2, lambda: block(limit=3)),
+    "several names": (2, lambda: block(["a", "b", "c"])),
+    "re-entry and check": (2, reentry),
+    "min_hold": (2, lambda: block(f"rests:{next(serials)}", min_hold=60)),
+    "max_hold": (2, lambda: block(max_hold=60)),
+    "on_unavailable": (2, lambda: block(on_unavailable="run")),
+    "async with": (2, lambda: asyncio.run(async_block())),
+    "aacquire": (2, lambda: asyncio.run(async_lease())),
+    "in a transaction": (3, transaction.atomic(block)),
+    "in a transaction with a hook": (4, with_a_hook),
+    "in a transaction, not until its commit": (
+        2,
+        transaction.atomic(lambda: block(until_commit=False)),
+    ),
+    "a transaction without a lock": (0, transaction.atomic(lambda: None)),
+    "busy: wait=0": (1, refused),
+    "busy: try_acquire": (1, lambda: distributed_lock("busy").try_acquire()),
+    "busy: attempt": (1, lambda: attempt("busy")),
+    "busy: a callable": (1, decorated("busy", on_busy=lambda busy: None)),
+    "busy: skip": (3, decorated("busy", on_busy="skip")),
+    "locked: yes": (1, lambda: distributed_lock("busy").locked()),
+    "locked: no": (1, lambda: distributed_lock("a").locked()),
+    "locked: several names": (1, lambda: distributed_lock(["a", "busy"]).locked()),
+    "alocked": (1, lambda: asyncio.run(distributed_lock("busy").alocked())),
+    "hand over and resume": (5, hand_over),
+}
+
+
+@pytest.fixture
+def round_trips(warm, monkeypatch):
+    """Counts those of a call. The fewest of several, as some open connections or load scripts."""
+    sent, send = [], socket.socket.sendall
+
+    def note(connection, data):
+        if not threading.current_thread().name.startswith(BACKGROUND):
+            sent.append(data)
+        send(connection, data)
+
+    def count(call):
+        sent.clear()
+        call()
+        return len(sent)
+
+    monkeypatch.setattr(socket.socket, "sendall", note)
+    return lambda call: min(count(call) for _ in range(4))
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_round_trips_of_each_interface(round_trips, cleanup):
+    cleanup.callback(distributed_lock("busy").acquire().release)
+    counted = {title: round_trips(call) for title, (_, call) in ROUND_TRIPS.items()}
+    assert counted == {title: expected for title, (expected, _) in ROUND_TRIPS.items()}
+
+
+@pytest.mark.parametrize("options", [{}, {"delay": 60}])
+def test_the_round_trips_of_a_unique_task(round_trips, options):
+    queue = Queue()
+
+    @queue.task()
+    @unique("a", **options)
+    def work():
+        pass
+
+    assert round_trips(lambda: (enqueue_once(work), queue.run_next())) == 6
+    enqueue_once(work)
+    assert round_trips(lambda: enqueue_once(work)) == 1
+
+
+def test_a_waiter_in_the_releasing_process_needs_no_message(warm):
+    async def main():
+        async with distributed_lock("a"):
+            waiter = asyncio.create_task(async_block())
+            while not await asyncio.to_thread(waiters):
+                await asyncio.sleep(0.01)
+            tickets = keeper_of(get_backend()).table.tickets.values()
+            [ticket] = [one for one in tickets if one.state != HOLDING]
+        assert ticket.offer[0] > 0
+        await waiter
+
+    asyncio.run(main())
+    assert calls(warm.client, "publish") == 0
+
+
+def test_a_refusal_leaves_nothing_to_the_garbage_collector(warm, cleanup):
+    cleanup.callback(distributed_lock("a").acquire().release)
+    cleanup.callback(gc.enable)
+    gc.collect()
+    gc.disable()
+    assert distributed_lock("a").try_acquire() is None
+    assert not [one for one in gc.get_objects() if type(one) is LockBusy]
 
 
 @pytest.mark.parametrize("mode", [{}, {"shared": True}, {"limit": 2}])

@@ -222,6 +222,10 @@ class Link:
                 outcomes.append(protocol.success(request, result, subscription))
             else:
                 result = protocol.report_expiries(result, request.shard, self._on_expiry)
+                if request.kind == "unlock" and type(result) is bytes:
+                    result, *offers = result.split(b"\n")
+                    for offer in offers:
+                        self.hear(offer)
                 outcomes.append(
                     self._outcome(request, result, identity, subscription, unacknowledged)
                 )

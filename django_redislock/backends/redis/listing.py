@@ -70,6 +70,10 @@ class Listing:
         return [lock for one in readings if (lock := one.as_lock(self._alias, alive))]
 
     def any_taken(self, names: Sequence[str]) -> bool:
+        if len(names) == 1:
+            glance = (self._topology.shard_for(names[0]), scripts.TAKEN, names)
+            if (taken := try_twice(lambda: self._run(*glance))) is not None:
+                return bool(taken)
         return any(start.is_taken or self._read_on(start).is_taken for start in self._read(names))
 
     def force_release(self, name: str, holder_id: str) -> bool:

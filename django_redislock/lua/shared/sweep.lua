@@ -9,10 +9,11 @@ local FIELDS_PER_NEW_RECORD = 8
 
 -- Callers take turns at walking the registry. Call it last, just before commit().
 local function sweep()
-  if left_to_expire == 0 and tonumber(read('sweep_at') or 0) > now then
+  local is_due = tonumber(read('sweep_at') or 0) <= now
+  local count = math.max(is_due and FIELDS_PER_SWEEP or 0, FIELDS_PER_NEW_RECORD * left_to_expire)
+  if count == 0 then
     return
   end
-  local count = math.max(FIELDS_PER_SWEEP, FIELDS_PER_NEW_RECORD * left_to_expire)
   local page = redis.call('HSCAN', REGISTRY, read('sweep_cursor') or 0, 'COUNT', count)
   local pause = SWEEP_EVERY_MS
   for i = 1, #page[2], 2 do
