@@ -8,7 +8,7 @@ PARALLEL := --numprocesses $(WORKERS) --dist loadgroup
 # Container images set this, and each of the many programs that the tests start compiles anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow test-all demo serve simulate torture bench lint
+.PHONY: test test-slow test-all demo serve simulate torture bench bench-large lint
 
 # REDIS_SERVER names another program than redis-server. ARGS picks tests, or adds options.
 test: $(VENV)/.dev
@@ -32,10 +32,23 @@ simulate: $(VENV)/.dev
 torture: $(VENV)/.dev
 	$(BIN)/python -m tests.torture $(ARGS)
 
-bench: $(VENV)/.dev $(VENV)/.bench
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(VENV)/.dev $(VENV)/.bench $(VENV)/hiredis
+	$(BIN)/python -m benchmarks --chart docs/images/benchmark.svg $(ARGS)
+	PYTHONPATH=$(VENV)/hiredis $(BIN)/python -m benchmarks $(ARGS)
+
+bench-large: $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/python -m benchmarks --only evicting waiting holding scaling
 	$(BIN)/python -m benchmarks.listing
 	$(BIN)/python -m benchmarks.database
+	$(BIN)/python -m benchmarks.backends
+	$(BIN)/python -m benchmarks.history
+	$(BIN)/python -m benchmarks.sweeping
+	$(BIN)/python -m benchmarks.roll_call
+	$(BIN)/python -m benchmarks.scale
+
+# In a folder of its own, because redis-py uses it whenever it can import it.
+$(VENV)/hiredis: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@ hiredis
 
 lint: $(VENV)/.dev $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -7,20 +7,23 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
+from redis.utils import HIREDIS_AVAILABLE
+
 from tests.support import child_setup  # noqa: F401
 from tests.support.servers import RedisServer
 
 from . import report
-from .workloads import GRANTS, UNCONTENDED, WORKLOADS, Bench
+from .workloads import GRANTS, LARGE, UNCONTENDED, USUAL, Bench
 
 PACKAGES = ("Django", "django-redis", "redis", "django-vcache", "python-redis-lock", "pottery")
 
 if __name__ == "__main__":
-    workloads = {workload.__name__: workload for workload in WORKLOADS}
+    workloads = {workload.__name__: workload for workload in (*USUAL, *LARGE)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=workloads, default=list(workloads))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", type=Path, default=Path("docs/images/benchmark.svg"))
+    usual = [workload.__name__ for workload in USUAL]
+    parser.add_argument("--only", nargs="+", choices=workloads, default=usual)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="draw it in this file")
     args = parser.parse_args()
 
     results = {}
@@ -30,6 +33,7 @@ if __name__ == "__main__":
             f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()},",
             f"Redis {server.client.info()['redis_version']},",
             ", ".join(sorted(used)),
+            "with hiredis" if HIREDIS_AVAILABLE else "without hiredis",
         )
         for name in args.only:
             print(f"Measuring: {name}", file=sys.stderr)
@@ -38,5 +42,5 @@ if __name__ == "__main__":
                     results.setdefault(measure, {}).setdefault(contender, []).append(value)
 
     print("", *report.table(results), sep="\n")
-    if {UNCONTENDED, GRANTS} <= results.keys():
+    if args.chart and {UNCONTENDED, GRANTS} <= results.keys():
         args.chart.write_text(report.chart(results))

@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import itertools
+import logging
 import time
 
 from django.contrib.auth import get_user_model
@@ -84,6 +86,18 @@ def in_a_transaction(contender):
     return transaction.atomic(block(contender))
 
 
+@row("Inside a transaction that has a hook")
+def with_a_hook(contender):
+    turn = block(contender)
+
+    @transaction.atomic
+    def turn_and_hook():
+        turn()
+        transaction.on_commit(lambda: None)
+
+    return turn_and_hook
+
+
 def _in_mode(contender, **mode):
     ours = functools.partial(distributed_lock, **mode)
     return _with(ours if contender == OURS else lock_maker(contender), "free")
@@ -136,6 +150,12 @@ def try_acquire(contender):
     return _at_a_busy_lock(contender, "tried", lambda: distributed_lock("tried").try_acquire())
 
 
+@row('on_busy="skip" at a busy lock')
+def skip(contender):
+    ours = distributed_lock("skipped", on_busy="skip")(lambda: None)
+    return _at_a_busy_lock(contender, "skipped", ours)
+
+
 @row("locked()", locks=0.5)
 def locked(contender):
     lock = lock_maker(contender, 3600)
@@ -175,13 +195,13 @@ def hand_over(contender):
     return {OURS: ours, CACHE_LOCK: theirs}.get(contender)
 
 
-def _queue_once(contender, name):
+def _queue_once(contender, name, **options):
     """Returns a function that asks for a run, and the queue. A peer uses one lock as the mark."""
     queue, lock = Queue(), lock_maker(contender, 600)
     if contender == OURS:
 
         @queue.task()
-        @unique(name)
+        @unique(name, **options)
         def work():
             pass
 
@@ -203,6 +223,12 @@ def _queue_once(contender, name):
 @row("enqueue_once() of a task that is queued", locks=0.5)
 def queued_already(contender):
     return None if contender == VCACHE else _queue_once(contender, "burst")[0]
+
+
+@row("enqueue_once() that postpones a queued task", locks=0.5)
+def postponed(contender):
+    request, _ = _queue_once(contender, "debounced", delay=60, max_delay=600)
+    return None if contender == VCACHE else request
 
 
 @row("enqueue_once() and the task's run", locks=4)
@@ -234,8 +260,24 @@ row("One async task, 100 turns", locks=100)(functools.partial(_tasks, count=1, t
 row("50 async tasks, 4 turns each", locks=200)(functools.partial(_tasks, count=50, turns=4))
 
 
+@row("min_hold, on a new name each time")  # last, since its locks stay
+def resting(contender):
+    lock, names = lock_maker(contender), (f"rests:{n}" for n in itertools.count())
+
+    def ours():
+        with distributed_lock(next(names), min_hold=60):
+            pass
+
+    def theirs():
+        (held := lock(next(names))).acquire()
+        held.extend(60, replace_ttl=True)
+
+    return {OURS: ours, CACHE_LOCK: theirs}.get(contender)
+
+
 def time_rows(parent, contender):
     """For each title and count of turns that arrives, send the microseconds of one call."""
+    logging.disable(logging.WARNING)  # each skip would print a line
     loop, made = asyncio.new_event_loop(), {}
     while message := parent.recv():
         title, turns = message

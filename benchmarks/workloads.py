@@ -53,7 +53,7 @@ def _p99_ms(waits):
     return statistics.quantiles(waits, n=100, method="inclusive")[98] * 1000
 
 
-def uncontended(bench, turns=1000):
+def uncontended(bench, turns=500):
     children = {name: bench.start(jobs.take_and_free, name) for name in ALL}
     children["two bare PINGs"] = bench.start(jobs.ping_twice)
     for child in children.values():
@@ -66,16 +66,29 @@ def uncontended(bench, turns=1000):
         yield "Take and free, round trips", name, round(sent / 100)
 
 
-def interfaces(bench, turns=400):
+def after_a_pause(bench):
+    """An idle process of ours has left the roll call, and must first subscribe again."""
+    children = {name: bench.start(jobs.take_and_free, name) for name in FASTEST}
+    for child in children.values():
+        _ask(child, 10)
+    for _ in range(2 * bench.rounds + 1):
+        for name, child in children.items():
+            time.sleep(1 / len(children))
+            yield "Take and free after an idle second, µs", name, _ask(child, 1)
+
+
+def interfaces(bench, turns=200):
     children = {name: bench.start(rows.time_rows, name) for name in FASTEST}
-    for title in rows.ROWS:
-        for round_ in range(3 * bench.rounds + 1):
+    for title, (_, locks) in rows.ROWS.items():
+        if locks > 20 * turns:  # with a delay, each call of a peer would take seconds
+            continue
+        for round_ in range((3 if locks <= turns else 1) * bench.rounds + 1):
             for name, child in children.items():
                 if (cost := _ask(child, (title, turns))) and round_:  # the first warms up
                     yield f"{title}, µs", name, cost
 
 
-def contended(bench, seconds=3):
+def contended(bench, seconds=1.5):
     teams = {name: [bench.start(jobs.contend, name) for _ in range(8)] for name in ALL}
     for round_ in range(bench.rounds + 1):
         for name, team in teams.items():
@@ -94,10 +107,12 @@ def contended(bench, seconds=3):
 
 def delayed(bench):
     bench.url = bench.start(jobs.delay_traffic, bench.server.port, 0.0005).recv()
-    for results in (uncontended(bench, 60), interfaces(bench, 20), contended(bench)):
-        for measure, name, value in results:
-            if "round trips" not in measure:
-                yield f"With 1 ms of network delay. {measure}", name, value
+    few_turns = functools.partial(uncontended, turns=20), functools.partial(interfaces, turns=10)
+    for workload in (*few_turns, after_a_pause, contended, tasks):
+        with bench.alone() as own:
+            for measure, name, value in workload(own):
+                if "round trips" not in measure:
+                    yield f"With 1 ms of network delay. {measure}", name, value
 
 
 def evicting(bench, seconds=2):
@@ -144,7 +159,7 @@ def holding(bench):
         yield "10,000 locks held: Python bytes each", label, memory
 
 
-def tasks(bench, seconds=3):
+def tasks(bench, seconds=1.5):
     for _ in range(bench.rounds):
         for name in FASTEST:
             waits, grants = bench.run(jobs.contend_in_tasks, name, 1000, 100, seconds)
@@ -198,14 +213,5 @@ def _commands_sent(server, activity):
     return sent
 
 
-WORKLOADS = (
-    uncontended,
-    interfaces,
-    contended,
-    delayed,
-    evicting,
-    waiting,
-    holding,
-    tasks,
-    scaling,
-)
+USUAL = (uncontended, interfaces, after_a_pause, contended, tasks, delayed)
+LARGE = (evicting, waiting, holding, scaling)
