@@ -216,7 +216,9 @@ class EpochTracker:
     def subscription_changed(self, subscription: Subscription) -> None:
         """It has opened or closed. It may be that of another shard's server."""
         session = self.session
-        if subscription.open and not (session.open and session.subscription):
+        # An idle process leaves its subscription without a message, so the session outlives that.
+        is_listening = session.open and session.subscription and session.subscription.open
+        if subscription.open and not is_listening:
             self.end_session()
             # It may be on a new server, where our answer is wanted.
             self.wants_heartbeat |= self.epoch.id > 0

@@ -8,6 +8,7 @@ from django_redislock.backends.redis import scripts
 from ..support.deployments import await_replicas
 from ..support.jobs import GO_ON, STALL, start_holder, start_newcomer
 from ..support.locks import calls, is_free, leftovers
+from ..support.scripts import counted_processes
 from ..support.servers import free_port
 from ..support.waiting import wait_until
 
@@ -95,6 +96,21 @@ def test_the_subscription_follows_a_failover_behind_one_address(proxy, server, a
     assert newcomer.recv() == "busy"
     assert holder.ask() == "released"
     assert server.client.pubsub_channels() == []
+
+
+@pytest.mark.slow
+def test_a_release_that_a_failover_lost_stands_though_its_process_is_idle(
+    proxy, server, attach, spawn
+):
+    new, newcomer = attach(), start_newcomer(spawn)
+    with distributed_lock("a", ttl=600):
+        new.client.replicaof("NO", "ONE")
+    wait_until(lambda: counted_processes(server.client) == 0)
+    proxy.target_port = new.port
+    server.kill()
+    wait_until(lambda: new.client.pubsub_channels("*:idle"))
+    assert new.client.exists("lock:a")
+    assert isinstance(newcomer.ask("a"), int)
 
 
 def test_a_key_that_was_evicted_before_a_promotion_is_put_back(proxy, server, attach, spawn):
