@@ -24,6 +24,17 @@ def test_close_connection_leaves_our_connections_open(server, use_redis, threads
     assert [client["id"] for client in server.client.client_list("pubsub")] == subscribers
 
 
+def test_a_server_that_takes_no_new_connection_is_still_served_on_the_old_ones(server):
+    def rejected():
+        return server.client.info("stats")["rejected_connections"]
+
+    with distributed_lock("a"):
+        server.client.config_set("maxclients", 1)
+        server.client.client_kill_filter(_type="pubsub")
+        wait_until(lambda: rejected() > 2)
+        assert is_free("b")
+
+
 def test_200_waiters_leave_a_pool_of_20_to_the_cache(server, use_redis, threads):
     use_redis(server.url, CONNECTION_POOL_KWARGS={"max_connections": 20})
 

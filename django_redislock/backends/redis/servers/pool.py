@@ -92,13 +92,17 @@ class Pool(Generic[C]):
         return connection
 
     def discard(self, connection: C, error: BaseException | None = None) -> None:
-        if isinstance(error, Slow) and connection in self.members and not connection.urgent:
+        is_member, was_open = connection in self.members, connection.is_open
+        if isinstance(error, Slow) and is_member and not connection.urgent:
             self._timeouts += 1
         self.members.discard(connection)
         connection.close()
-        if isinstance(error, Unreachable):  # the cause has probably broken the idle ones too
+        if isinstance(error, Unreachable):
             self.failed_at = monotonic()
-            self._discard_idle()
+            # What broke it has probably broken the idle ones too. But they may still work
+            # when no new connection can be made, as at `maxclients` or without DNS.
+            if is_member and was_open:
+                self._discard_idle()
 
     def close(self) -> None:
         """It still lends connections, for the last releases, but keeps none."""
