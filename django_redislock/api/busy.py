@@ -65,7 +65,7 @@ class SecondChance:
 
     async def _refusal(self, busy: LockBusy, port: Port) -> LockBusy | None:
         """None while the caller would skip for holders that may all be dead."""
-        if not (self._skips and busy.holder):
+        if not (self._skips and busy.holder) or _has_succeeded(busy.holder):
             return busy
         asked_at = self._clock()
         holders = lock.holders if (lock := await self._inspect(busy, port)) else ()
@@ -91,7 +91,7 @@ class SecondChance:
 
     def _justifies_a_skip(self, holder: HolderInfo, asked_at: float) -> bool:
         """Whether it has succeeded, or has shown that it is alive."""
-        if holder.resting or holder.in_transit or holder.finishing or holder.host is None:
+        if _has_succeeded(holder) or holder.host is None:
             return True
         # A machine that has lost its power keeps its subscription for minutes, but renews nothing.
         heard_at = holder.heard_at or 0
@@ -106,3 +106,7 @@ class SecondChance:
         left = self._dead_until - self._clock()
         too_long = [one.alive is False and (one.expires_in or 0) > left for one in holders]
         return left > 0 and not (too_long and all(too_long))
+
+
+def _has_succeeded(holder: HolderInfo) -> bool:
+    return holder.resting or holder.in_transit or holder.finishing

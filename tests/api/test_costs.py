@@ -113,6 +113,7 @@ ROUND_TRIPS = {
     "busy: attempt": (1, lambda: attempt("busy")),
     "busy: a callable": (1, decorated("busy", on_busy=lambda busy: None)),
     "busy: skip": (3, decorated("busy", on_busy="skip")),
+    "busy: skip for a min_hold": (1, decorated("done", on_busy="skip", min_hold=60)),
     "locked: yes": (1, lambda: distributed_lock("busy").locked()),
     "locked: no": (1, lambda: distributed_lock("a").locked()),
     "locked: several names": (1, lambda: distributed_lock(["a", "busy"]).locked()),
