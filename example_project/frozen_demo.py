@@ -22,6 +22,7 @@ def main() -> None:
     print(
         f"\nA buyer of the last teapot is frozen while paying, past its {LEASE_SECONDS} s lease.\n"
     )
+    logging.getLogger("django_redislock").setLevel(logging.ERROR)  # the take-over is expected
     _sell_to_two(THEIRS)
     if _sell_to_two(OURS) != 1:
         sys.exit("The frozen buyer's write should have been refused.")

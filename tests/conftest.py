@@ -17,6 +17,8 @@ from .support.locks import MODES
 from .support.proxy import Proxy
 from .support.servers import Nursery, RedisServer, cache_settings
 
+DATABASE_SERVERS = ("postgresql", "mariadb")
+
 
 def pytest_configure():
     # nohup and `&` ignore these, and so would the programs that tests stop with them.
@@ -30,12 +32,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if group := _slow_servers_of(item):
             item.add_marker(pytest.mark.xdist_group(group))
+            if group in DATABASE_SERVERS:
+                item.add_marker(pytest.mark.slow)
 
 
 def _slow_servers_of(item):
     """Tests that share a server go to one worker, so that it is started once."""
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    if params.get("database") in ("postgresql", "mariadb"):
+    if params.get("database") in DATABASE_SERVERS:
         return params["database"]
     for definitions in item._fixtureinfo.name2fixturedefs.values():  # pytest has no public way
         if definitions[-1].scope == "module":

@@ -44,6 +44,7 @@ class TestGenerators:
         current.close()
         assert taken() == []
 
+    @pytest.mark.slow
     def test_a_suspended_one_keeps_its_lease_without_its_context(self):
         suspended = generator()
         contextvars.Context().run(next, suspended)
@@ -211,12 +212,14 @@ def work_under_a_hail_of_signals(parent, rounds):
     parent.recv()
 
 
+@pytest.mark.slow
 def test_signals_at_random_points_leave_no_lock(server, spawn):
     landed, lease = spawn(work_under_a_hail_of_signals, 900).recv()
     assert (landed > 100, lease) == (True, None)
     wait_until(lambda: taken() == [], 10)
 
 
+IN_MEMORY = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
 EXITS = {
     "a lease": ("lease = lock.acquire()", None),
     "sys.exit in a generator's lifetime": ("next(work := generator()); sys.exit(3)", None),
@@ -245,11 +248,13 @@ def work():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holding", EXITS)
 def test_a_process_that_exits(server, holding):
     ending, kept_for = EXITS[holding]
     program = [sys.executable, "-c", PROGRAM + ending]
-    environment = program_environment(INSTALLED_APPS=[])
+    databases = {} if "min_hold" in ending else {"default": IN_MEMORY}
+    environment = program_environment(INSTALLED_APPS=[], DATABASES=databases)
     errors = subprocess.run(program, env=environment, capture_output=True, text=True).stderr
     assert errors == "" or errors.endswith("ZeroDivisionError: division by zero\n")
     info = get_lock("a")

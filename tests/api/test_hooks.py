@@ -36,6 +36,7 @@ def add_through_the_cache(parent, database, times):  # noqa: F811
                 transaction.on_commit(invalidate)
 
 
+@pytest.mark.slow
 @only_on("sqlite")
 def test_the_next_holder_reads_no_stale_cache(database, server, spawn):  # noqa: F811
     Account.objects.create()
@@ -70,6 +71,7 @@ with transaction.atomic(), distributed_lock("a"):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "apps", [("django_redislock", "cachalot"), ("cachalot", "django_redislock")]
 )

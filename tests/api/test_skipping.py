@@ -28,6 +28,7 @@ def test_a_killed_holders_lease_is_waited_out(server, spawn, job, mode):
     assert job(**mode) == "ran"
 
 
+@pytest.mark.slow
 def test_so_is_that_of_one_that_is_connected_and_no_longer_renews(server, spawn):
     start_holder(spawn, options={"ttl": 3}).freeze()
     wait_until(lambda: not (lock := get_lock("a")) or lock.holders[0].renewed_ago > 1.5)
@@ -88,6 +89,7 @@ def test_another_programs_key_is_skipped_for(server):
     assert run() is None
 
 
+@pytest.mark.slow
 def test_without_a_subscription_a_renewal_shows_that_the_holder_lives(server, spawn):
     server.client.execute_command("ACL", "SETUSER", "default", "resetchannels")
     holder = start_holder(spawn, options={"ttl": 2})

@@ -56,6 +56,7 @@ def test_only_the_outage_is_signalled(outage, cleanup):
     assert heard == ["lock_unavailable"]
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_does_not_keep_it_for_its_whole_wait(server):
     server.freeze()
     with distributed_lock("a", on_unavailable="run", wait=math.inf) as lease:

@@ -212,6 +212,7 @@ def test_scopes_may_end_out_of_order():
     assert is_free()
 
 
+@pytest.mark.slow
 def test_one_description_serves_many_threads(threads):
     lock, total = distributed_lock("a", wait=60), [0]
 

@@ -269,6 +269,7 @@ class TestSettings:
         with pytest.raises(LockMisconfigured, match="Beat keeps its state in Redis"):
             get_backend().redis_servers()
 
+    @pytest.mark.slow
     def test_a_test_run_is_recognised_and_a_program_is_not(self):
         assert store.is_test_run()
         assert store.is_off_limits("default")

@@ -100,6 +100,7 @@ def test_long_schedules_are_not_pushed_back_however_often_the_cache_is_cleared(w
     assert world.sent("cron") == [2 * DAY + 6 * HOUR, 9 * DAY + 6 * HOUR]
 
 
+@pytest.mark.slow
 def test_nor_by_replacing_one_beat_after_another(world):
     world.start_beats(1, {"job": DAY})
     for _ in range(8):
@@ -110,6 +111,7 @@ def test_nor_by_replacing_one_beat_after_another(world):
     assert world.sent() == [DAY, 2 * DAY]
 
 
+@pytest.mark.slow
 def test_nor_by_restarting_all_beats_on_an_empty_redis(world):
     world.start_beats(2, {"job": DAY})
     for _ in range(8):
@@ -223,6 +225,7 @@ def test_a_lone_beat_tries_again_with_growing_pauses(world, caplog):
     assert world.sent() == [DAY, 2 * DAY + 20]
 
 
+@pytest.mark.slow
 @file_only
 def test_a_claim_needs_the_replicas(simulation, start_redis, use_redis, caplog):
     primary = start_redis(FAST_SYNC)

@@ -55,6 +55,7 @@ def test_a_one_off_task_that_can_never_be_sent_is_tried_once(world, caplog):
     assert stored() == (False, 0, None)
 
 
+@pytest.mark.slow
 def test_a_broker_that_always_refuses_costs_one_error_a_tick(world, caplog):
     [beat] = world.start_beats(1, {"job": 24})
     attempts = beat.break_broker()
@@ -131,6 +132,7 @@ FAULTY_ROWS = {
 }
 
 
+@pytest.mark.slow
 @database_only
 @pytest.mark.parametrize("fault", FAULTY_ROWS)
 @pytest.mark.parametrize("when", ["before the start", "later"])
@@ -172,6 +174,7 @@ class KnowsNoFuture(schedules.schedule):
         return super().is_due(last_run_at)
 
 
+@pytest.mark.slow
 @file_only
 @pytest.mark.parametrize(
     "schedule",
@@ -191,6 +194,7 @@ class AlwaysDue(schedules.BaseSchedule):
         return True, 0
 
 
+@pytest.mark.slow
 @file_only
 def test_a_schedule_that_is_always_due_is_sent_once_a_second(world):
     world.start_beats(3, {"job": AlwaysDue()})
@@ -198,6 +202,7 @@ def test_a_schedule_that_is_always_due_is_sent_once_a_second(world):
     assert world.sent() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @file_only
 def test_a_name_need_not_be_text(world):
     world.start_beats(2, {7: 10, ("a", 1): 10, "job": 10})

@@ -26,6 +26,7 @@ def refuse(*args, **kwargs):
     raise OperationalError("attempt to write a readonly database")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beats", ["one stock", "three of ours"])
 def test_a_row_is_added_edited_disabled_renamed_and_deleted(world, beats):
     if beats == "one stock":
@@ -57,6 +58,7 @@ def test_the_row_counts_the_runs_of_all_beats(world):
     assert world.sent() == [10, 20, 30, 40]
 
 
+@pytest.mark.slow
 def test_a_row_waits_for_its_start_time(world):
     add(interval=every(10), start_time=world.at(25))
     world.start_beats(3)
@@ -64,6 +66,7 @@ def test_a_row_waits_for_its_start_time(world):
     assert world.sent() == [25, 35, 45]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["job", "renamed"])
 def test_saving_an_outdated_copy_of_the_row_repeats_nothing(world, name):
     add(interval=every(10))

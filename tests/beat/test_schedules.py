@@ -129,6 +129,7 @@ def test_a_start_in_the_hour_that_repeats_causes_no_burst(world):
         assert min(b - a for a, b in itertools.pairwise(times)) >= period, times
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skew", [3, -3])
 def test_a_clock_that_is_off_neither_repeats_nor_misses_a_tick(world, skew):
     entries = {"job": 4, "cron": crontab()}

@@ -34,6 +34,7 @@ def test_the_listing_shows_the_last_tick_and_its_sender(world):
     assert list_locks() == []
 
 
+@pytest.mark.slow
 def test_the_listing_needs_no_celery(world):
     world.start_beats(1, {"job": 10})
     program = (

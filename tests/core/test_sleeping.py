@@ -2,6 +2,8 @@
 
 import threading
 
+import pytest
+
 from django_redislock.backends import get_backend
 from django_redislock.core.ports import BLOCKING, run_blocking
 from django_redislock.core.process import keeper_of
@@ -21,6 +23,7 @@ def wait_for_next_to_no_time(parent):
     return "woke"
 
 
+@pytest.mark.slow
 def test_a_waiter_whose_time_is_nearly_up_wakes(server, spawn):
     assert spawn(wait_for_next_to_no_time).recv() == "woke"
 
@@ -41,5 +44,6 @@ def count_rounds_of_a_rushed_keeper(parent, rounds):
     return done
 
 
+@pytest.mark.slow
 def test_a_keeper_with_work_due_never_falls_asleep(server, spawn):
     assert spawn(count_rounds_of_a_rushed_keeper, 200_000).recv() == 200_000

@@ -98,6 +98,7 @@ def a_commit_is_under_way():
         return cursor.fetchone()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", ["sync", "async"])
 def test_no_race_makes_a_duplicate(ports, redis, view):
     assert [race(ports, view) for _ in range(RACES)] == [1] * RACES

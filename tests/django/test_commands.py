@@ -31,7 +31,7 @@ def start(server, cleanup):
     def start(*args, **settings):
         process = subprocess.Popen(
             [sys.executable, "-u", "-m", "django", *args, "--skip-checks"],
-            env=program_environment(**settings),
+            env=program_environment(DATABASES={}, **settings),
             text=True,
             **dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE),
         )
@@ -52,6 +52,7 @@ def finish(process):
     return process.returncode, output.splitlines(), errors.splitlines()
 
 
+@pytest.mark.slow
 def test_options_name_the_lock_and_the_command_labels_it(start):
     process = working(start("report", "--region", "north"))
     holder = get_lock("report:north").holders[0]
@@ -60,6 +61,7 @@ def test_options_name_the_lock_and_the_command_labels_it(start):
     assert taken() == []
 
 
+@pytest.mark.slow
 def test_busy_is_one_line_and_exit_75(start):
     with held_elsewhere("report:two\nlines"):
         process = start("report", "--region", "two\nlines", REDISLOCK={"default": {"WAIT": 0}})
@@ -68,6 +70,7 @@ def test_busy_is_one_line_and_exit_75(start):
     assert errors[0].startswith(r"LockBusy: Lock 'report:two\nlines' is held by elsewhere on ")
 
 
+@pytest.mark.slow
 def test_an_outage_is_one_line_and_exit_69_even_when_skipping(start):
     nowhere = cache_settings(f"redis://127.0.0.1:{free_port()}/0")
     status, output, errors = finish(start("nightly", CACHES=nowhere))
@@ -75,6 +78,7 @@ def test_an_outage_is_one_line_and_exit_69_even_when_skipping(start):
     assert "can't be reached" in errors[0]
 
 
+@pytest.mark.slow
 def test_a_loss_is_one_line_and_exit_1(start):
     process = working(start("report"))
     force_release("report:all")
@@ -83,6 +87,7 @@ def test_a_loss_is_one_line_and_exit_1(start):
     assert errors[0].startswith("LockLost: Lock 'report:all' was lost")
 
 
+@pytest.mark.slow
 def test_other_problems_are_printed_once_each(start):
     with held_elsewhere("busy"):
         status, _, errors = finish(start("report", "--mishaps"))
@@ -91,18 +96,21 @@ def test_other_problems_are_printed_once_each(start):
     assert errors[1].startswith("Lock 'minor' was lost")
 
 
+@pytest.mark.slow
 def test_a_faulty_template_names_its_function_and_file(start):
     status, _, errors = finish(start("misspelt"))
     assert (status, len(errors)) == (1, 1), errors
     assert all(part in errors[0] for part in ("{nmae}", "greet", "misspelt.py"))
 
 
+@pytest.mark.slow
 def test_a_settings_fault_is_one_line_too(start):
     status, output, errors = finish(start("report", REDISLOCK={"TTL": 30}))
     assert (status, output, len(errors)) == (1, [], 1)
     assert errors[0].startswith("LockMisconfigured: REDISLOCK['TTL']")
 
 
+@pytest.mark.slow
 def test_a_second_host_that_starts_after_a_short_job_skips(start):
     first = start("nightly", REDISLOCK={"default": {"TTL": 1}})
     assert finish(first) == (0, ["working"], [])
@@ -123,6 +131,7 @@ def test_a_killed_run_that_is_restarted_at_once_is_not_skipped(start):
     assert not [line for line in errors if "expired without a release" not in line]
 
 
+@pytest.mark.slow
 def test_sigterm_unwinds_the_work_and_then_frees_the_lock(start):
     process = working(start("report"))
     process.terminate()
@@ -131,6 +140,7 @@ def test_sigterm_unwinds_the_work_and_then_frees_the_lock(start):
     assert taken() == []
 
 
+@pytest.mark.slow
 def test_a_terminated_run_gets_no_min_hold(start):
     process = working(start("nightly"))
     process.terminate()
@@ -138,6 +148,7 @@ def test_a_terminated_run_gets_no_min_hold(start):
     assert taken() == []
 
 
+@pytest.mark.slow
 def test_sigterm_takes_a_waiter_out_of_the_queue(start):
     with held_elsewhere("report:all"):
         process = start("report", REDISLOCK={"default": {"WAIT": 60}})
@@ -147,6 +158,7 @@ def test_sigterm_takes_a_waiter_out_of_the_queue(start):
         assert get_lock("report:all").waiters == 0
 
 
+@pytest.mark.slow
 def test_the_programs_own_handler_is_left_alone(start):
     process = working(start("report", "--own-handler"))
     process.terminate()
@@ -156,6 +168,7 @@ def test_the_programs_own_handler_is_left_alone(start):
     assert taken() == []
 
 
+@pytest.mark.slow
 def test_a_forked_child_dies_of_sigterm_as_usual(start):
     process = working(start("report", "--fork"))
     assert finish(process) == (0, [str(-signal.SIGTERM), "cleaning up under the lock"], [])

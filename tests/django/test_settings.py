@@ -317,6 +317,7 @@ def run_watched(program):
     return subprocess.check_output(command, env=program_environment(), text=True).splitlines()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_server")
 def test_check_needs_no_server():
     assert run_watched(
@@ -327,6 +328,7 @@ def test_check_needs_no_server():
     ) == ["System check identified no issues (0 silenced).", "connections: 0 threads: 1"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_server")
 def test_importing_and_decorating_read_no_settings_and_open_nothing():
     assert run_watched(

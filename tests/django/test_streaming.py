@@ -211,6 +211,7 @@ def test_an_asgi_request_that_ends_in_an_error_frees_the_lock(serve, failing):
     wait_until(lambda: taken() == [], 5)
 
 
+@pytest.mark.slow
 def test_a_response_that_is_dropped_frees_the_lock():
     response = lock(lambda: StreamingHttpResponse(chunks()))()
     assert taken() == ["a"]

@@ -135,6 +135,7 @@ def test_it(redislock, run):
 """
 
 
+@pytest.mark.slow
 def test_pytest_finds_the_fixture_in_another_project(tmp_path):
     (tmp_path / "test_mine.py").write_text(USERS_TEST)
     run = subprocess.run(

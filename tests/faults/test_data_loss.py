@@ -17,6 +17,7 @@ from ..support.waiting import wait_until
 EXCLUSIVE = {"key": "a"}
 
 
+@pytest.mark.slow
 def test_a_hundred_flushes_under_contention(server, spawn):
     others = [{"key": ["a", "b"]}, {"key": "a", "shared": True}, {"key": "a", "limit": 1}]
     contention = Contention(spawn, EXCLUSIVE, EXCLUSIVE, *others)
@@ -51,6 +52,7 @@ def test_a_resting_lock_outlives_a_flush(server, lock):
     assert get_lock("a").resting
 
 
+@pytest.mark.slow
 def test_a_roll_call_waits_for_a_slow_holder(server, spawn, threads):
     holder = spawn(hold, "a")
     holder.recv()
@@ -62,6 +64,7 @@ def test_a_roll_call_waits_for_a_slow_holder(server, spawn, threads):
     assert contender.result() is False
 
 
+@pytest.mark.slow
 def test_a_holder_that_sleeps_through_the_roll_call_is_told(server, use_redis, spawn):
     use_redis(server.url, {"TTL": 1})  # for so long is a silent process waited for
     holder = spawn(hold, "a", {"ttl": 30})
@@ -97,6 +100,7 @@ def fill(server, keys):
         pipe.execute(raise_on_error=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["volatile-lru", "allkeys-lru", "allkeys-random"])
 def test_eviction_lets_no_second_holder_in(start_redis, use_redis, spawn, policy):
     server = start_redis("maxmemory 4mb", f"maxmemory-policy {policy}")
@@ -121,6 +125,7 @@ def test_the_registry_alone_may_go_missing(server, lock):
     assert is_free()
 
 
+@pytest.mark.slow
 def test_with_memory_full_only_acquire_fails(server, lock, threads):
     with lock(ttl=1) as lease:
         waiting = threads.submit(distributed_lock("a").acquire)
@@ -134,6 +139,7 @@ def test_with_memory_full_only_acquire_fails(server, lock, threads):
     assert leftovers(server.client) == []
 
 
+@pytest.mark.slow
 def test_with_memory_full_waiters_keep_their_places(server, spawn):
     with distributed_lock("a"):
         spawn(hold, "a", {"wait": 60})
@@ -142,6 +148,7 @@ def test_with_memory_full_waiters_keep_their_places(server, spawn):
         wait_until(lambda: get_lock("a").queue[0].waiting_for > 3)
 
 
+@pytest.mark.slow
 def test_after_a_restart_a_process_waits_for_holders_that_are_not_back_yet(server, spawn, threads):
     assert is_free()
     holder = spawn(hold, "a")
@@ -159,6 +166,7 @@ def waiters_recorded(server):
     return b"waiting" in b" ".join(server.client.hvals("lock:"))
 
 
+@pytest.mark.slow
 def test_holders_restore_their_locks_after_an_empty_restart(server, spawn, lock):
     other = spawn(hold, "other")
     other.recv()
@@ -173,6 +181,7 @@ def test_holders_restore_their_locks_after_an_empty_restart(server, spawn, lock)
         assert after.fence > before.fence
 
 
+@pytest.mark.slow
 def test_a_holder_is_told_if_its_lock_went_to_another_after_a_restart(proxy, server, spawn):
     with pytest.raises(LockLost), distributed_lock("a") as lease:
         proxy.cut()

@@ -59,6 +59,7 @@ def exercise(spawn, threads):
     return exercise
 
 
+@pytest.mark.slow
 def test_tls(start_redis, use_redis, tmp_path, exercise):
     key, cert, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
     command = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
@@ -73,12 +74,14 @@ def test_tls(start_redis, use_redis, tmp_path, exercise):
     exercise()
 
 
+@pytest.mark.slow
 def test_unix_socket(start_redis, use_redis, exercise):
     server = start_redis("unixsocket redis.sock")
     use_redis(f"unix://{server.folder}/redis.sock?db=2")
     exercise()
 
 
+@pytest.mark.slow
 def test_acl_password(start_redis, use_redis, exercise):
     server = start_redis("user app on >s3cret ~lock:* resetchannels &lock:* +@all -@dangerous")
     use_redis(f"redis://app@127.0.0.1:{server.port}/0", PASSWORD="s3cret")
@@ -89,18 +92,21 @@ def test_acl_password(start_redis, use_redis, exercise):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_primary_with_read_replicas(start_redis, use_redis, exercise):
     primary = start_redis(FAST_SYNC)
     use_redis([primary.url, start_replica(start_redis, primary).url])
     exercise()
 
 
+@pytest.mark.slow
 def test_djangos_own_redis_cache(server, settings, exercise):
     backend = "django.core.cache.backends.redis.RedisCache"
     settings.CACHES = {"default": {"BACKEND": backend, "LOCATION": server.url}}
     exercise()
 
 
+@pytest.mark.slow
 def test_shard_client(start_redis, use_redis, exercise):
     servers = [start_redis(), start_redis()]
     use_redis([server.url for server in servers], CLIENT_CLASS="django_redis.client.ShardClient")
@@ -110,6 +116,7 @@ def test_shard_client(start_redis, use_redis, exercise):
         assert all(leftovers(server.client) for server in servers)
 
 
+@pytest.mark.slow
 def test_a_fence_of_several_names_is_exceeded_on_every_shard(start_redis, use_redis):
     servers = [start_redis(), start_redis()]
     use_redis([server.url for server in servers], CLIENT_CLASS="django_redis.client.ShardClient")
@@ -123,6 +130,7 @@ def test_a_fence_of_several_names_is_exceeded_on_every_shard(start_redis, use_re
             assert alone.fence > together.fence
 
 
+@pytest.mark.slow
 def test_a_hung_shard_costs_the_others_nothing(start_redis, use_redis):
     hung, healthy = servers = [start_redis(), start_redis()]
     use_redis([server.url for server in servers], CLIENT_CLASS="django_redis.client.ShardClient")
@@ -142,6 +150,7 @@ class TestReplicas:
         use_redis(primary.url, lock={"REPLICAS": 1})
         return primary, replica
 
+    @pytest.mark.slow
     def test_a_grant_is_on_the_replica_or_undone(self, servers, lock):
         primary, replica = servers
         with lock():
@@ -151,6 +160,7 @@ class TestReplicas:
             pytest.fail("the body ran")
         assert leftovers(primary.client) == []
 
+    @pytest.mark.slow
     def test_a_handed_over_lock_is_acknowledged_too(self, servers, threads):
         primary, replica = servers
         with distributed_lock("a"):
@@ -213,9 +223,11 @@ class TestSentinel:
         use_redis(sentinels.url, lock={"REPLICAS": 1}, **sentinels.options)
         return sentinels
 
+    @pytest.mark.slow
     def test_every_mode(self, sentinels, exercise):
         exercise()
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("fault", ["kill", "freeze", "switch"])
     def test_holders_and_waiters_ride_out_a_failover(self, sentinels, spawn, fault):
         def failover():
@@ -230,6 +242,7 @@ class TestSentinel:
 
         ride_out(failover, spawn)
 
+    @pytest.mark.slow
     def test_a_planned_failover_gives_no_name_to_two(self, sentinels, use_redis, spawn):
         use_redis(sentinels.url, **sentinels.options)
         old = sentinels.primary()
@@ -261,6 +274,7 @@ class TestCluster:
         use_redis(cluster.urls, **cluster.options)
         return cluster
 
+    @pytest.mark.slow
     def test_every_mode_and_any_name(self, cluster, exercise, settings):
         cache.set("x", 1)
         assert cache.get("x") == 1
@@ -274,6 +288,7 @@ class TestCluster:
             assert force_release("}")
             wait_until(lambda: lease.lost)
 
+    @pytest.mark.slow
     def test_resharding(self, cluster, spawn):
         contention = Contention(spawn, *[{"key": "a"}] * 3)
         with distributed_lock("idle"):
@@ -285,6 +300,7 @@ class TestCluster:
         assert_one_at_a_time(*contention.finish())
         assert list_locks() == []
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("look", ["locked", "get_lock", "force_release"])
     def test_an_operator_costs_no_holder_a_key_that_was_evicted_before_it_moved(
         self, cluster, spawn, look
@@ -305,6 +321,7 @@ class TestCluster:
         holder.send(GO_ON)
         assert holder.ask() == "released"
 
+    @pytest.mark.slow
     def test_a_flush_just_after_a_lock_has_moved(self, cluster, spawn):
         holder = spawn(hold, "a")
         holder.recv()
@@ -317,6 +334,7 @@ class TestCluster:
         holder.send()
         assert holder.recv() == "released"
 
+    @pytest.mark.slow
     def test_a_frozen_process_costs_one_pause_for_each_node(self, cluster, settings, spawn):
         settings.REDISLOCK = {"default": {"TTL": 3}}  # for so long is it waited for
         assert is_free()
@@ -333,6 +351,7 @@ class TestCluster:
             assert pauses <= len(cluster.primaries())
         assert pauses
 
+    @pytest.mark.slow
     def test_holders_keep_their_locks_in_a_slot_that_is_left_half_moved(self, cluster, spawn):
         holder = start_holder(spawn, "a", {"ttl": 2})
         source, slot = cluster.find("a")
@@ -352,6 +371,7 @@ class TestCluster:
         assert holder.ask() == "released"
         assert target.client.keys("lock:*}a") == []
 
+    @pytest.mark.slow
     def test_the_death_of_a_primary(self, cluster, spawn):
         def failover():
             primary, _ = cluster.find("a")

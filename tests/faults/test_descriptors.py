@@ -66,6 +66,7 @@ def test_no_lock_is_taken_through_the_connection_that_got_our_number(server, spa
     assert all(map(still_works, theirs))
 
 
+@pytest.mark.slow
 def test_a_connection_that_is_collected_closes_no_number_that_has_moved_on(server, cleanup):
     [primary] = get_backend().topology.by_server()
     before = descriptors_to(server)

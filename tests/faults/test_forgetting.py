@@ -14,6 +14,8 @@ from ..support.locks import is_free, is_granting, leftovers, waiters
 from ..support.proxy import Proxy
 from ..support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def test_holders_keep_their_locks_through_a_restart_from_an_older_snapshot(server, spawn):
     with distributed_lock("handed on"):

@@ -77,6 +77,7 @@ with distributed_lock("parent", wait=10):  # the keeper's greenlet must not rene
 """
 
 
+@pytest.mark.slow
 def test_greenlets_contend_and_a_fork_stops_the_keeper(server):
     logged = r"Lock 'parent' expired without a release by .*\n"
     assert output_of(GEVENT_PROGRAM, logged) == ["100"]
@@ -98,6 +99,7 @@ os.waitpid(child, 0) if child else os._exit(0)
 """
 
 
+@pytest.mark.slow
 def test_a_fork_without_hooks_gives_the_child_ids_of_its_own(server):
     assert len(set(output_of(NO_FORK_HOOKS + SET_UP + FORK_AS_UWSGI_DOES))) == 2
 
@@ -122,6 +124,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_can_take_async_locks(server):
     assert output_of(SET_UP + ASYNC_BEFORE_AND_AFTER_A_FORK) == ["held"] * 9
 
@@ -142,6 +145,7 @@ threading.Thread(target=later).start()
 """
 
 
+@pytest.mark.slow
 def test_async_locks_work_after_the_main_thread_has_ended(server):
     assert output_of(SET_UP + AFTER_THE_MAIN_THREAD) == ["held", "held"]
     assert leftovers(server.client) == []
@@ -156,6 +160,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow
 def test_min_hold_is_stored_before_a_job_that_cleared_the_cache_exits(server):
     output_of(SET_UP + CLEAR_THE_CACHE_AND_EXIT)
     assert get_lock("a").resting
@@ -179,6 +184,7 @@ def application(environ, start_response):
 
 
 @pytest.mark.parametrize("worker", ["sync", "gevent"])
+@pytest.mark.slow
 def test_gunicorn_with_preload(server, tmp_path, cleanup, worker):
     (tmp_path / "preloaded.py").write_text(SET_UP + PRELOADED_APP)
     address = f"127.0.0.1:{free_port()}"

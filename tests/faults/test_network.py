@@ -22,6 +22,7 @@ def warm_proxy(proxy, server):
     return proxy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("silently", [False, True], ids=["reset", "silence"])
 def test_lost_replies_change_nothing(warm_proxy, server, lock, silently):
     for script in (scripts.ACQUIRE, scripts.RENEW, scripts.UNLOCK):
@@ -49,6 +50,7 @@ def test_with_redis_down_the_body_never_runs(server, lock):
         pytest.fail("the body ran")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["cut", "stall"])
 def test_an_outage_shorter_than_the_lease(proxy, server, lock, threads, fault):
     with lock(ttl=7) as lease:
@@ -88,6 +90,7 @@ def test_idle_connections_that_the_server_closed_do_no_harm(server):
     assert is_free()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["cut", "stall"])
 def test_lost_is_true_before_another_is_granted_the_lock(proxy, server, spawn, lock, fault):
     with pytest.raises(LockLost), lock(ttl=1) as lease:
@@ -114,6 +117,7 @@ def test_an_async_body_is_cancelled_while_the_keeper_hangs(proxy):
         asyncio.run(asyncio.wait_for(main(), 20))
 
 
+@pytest.mark.slow
 def test_no_call_hangs_on_a_frozen_server(server, threads):
     async def crowd():
         await asyncio.gather(*(lease.arelease() for lease in leases))
@@ -131,6 +135,7 @@ def test_no_call_hangs_on_a_frozen_server(server, threads):
     wait_until(lambda: leftovers(server.client) == [])
 
 
+@pytest.mark.slow
 def test_a_holder_paused_past_its_lease_can_neither_renew_nor_release(server, spawn):
     paused = spawn(hold, "a", {"ttl": 0.5})
     fence = paused.recv()["fence"]
@@ -143,6 +148,7 @@ def test_a_holder_paused_past_its_lease_can_neither_renew_nor_release(server, sp
         assert lease.fence > fence
 
 
+@pytest.mark.slow
 def test_a_waiter_paused_past_its_turn_does_not_take_it(server, spawn):
     with distributed_lock("a"):
         paused = spawn(hold, "a", {"ttl": 0.5, "wait": 60})

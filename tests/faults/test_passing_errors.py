@@ -41,6 +41,7 @@ def another_clients_slow_script(server):
         thread.join()
 
 
+@pytest.mark.slow
 def test_busy_does_not_turn_waiting_for_replicas_off(server, start_redis):
     server.client.config_set("repl-diskless-sync-delay", 0)
     start_replica(start_redis, server)

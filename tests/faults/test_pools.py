@@ -35,6 +35,7 @@ def test_a_server_that_takes_no_new_connection_is_still_served_on_the_old_ones(s
         assert is_free("b")
 
 
+@pytest.mark.slow
 def test_200_waiters_leave_a_pool_of_20_to_the_cache(server, use_redis, threads):
     use_redis(server.url, CONNECTION_POOL_KWARGS={"max_connections": 20})
 
@@ -71,6 +72,7 @@ def test_the_caches_encoding_and_error_options_have_no_effect(server, use_redis,
         is_free()
 
 
+@pytest.mark.slow
 def test_an_acl_user_without_channels(start_redis, use_redis, spawn):
     server = start_redis("user app on >secret ~* resetchannels +@all -@dangerous")
     use_redis(f"redis://app:secret@127.0.0.1:{server.port}/0")

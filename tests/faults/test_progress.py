@@ -34,6 +34,7 @@ def test_an_acquire_that_lands_after_its_retry_was_released_leaves_nothing(
     wait_until(lambda: leftovers(server.client) == [], 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["frozen", "killed", "killed before Redis knows"])
 def test_a_waiter_that_fails_just_before_its_turn_does_not_stop_the_queue(server, spawn, fault):
     with distributed_lock("a"):
@@ -68,6 +69,7 @@ def wait_and_stall(parent, style):
     return "released"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["sync", "async"])
 def test_a_waiter_that_stalls_as_soon_as_it_is_handed_the_lock_keeps_it(server, spawn, style):
     with distributed_lock("a"):
@@ -81,6 +83,7 @@ def test_a_waiter_that_stalls_as_soon_as_it_is_handed_the_lock_keeps_it(server, 
     assert waiter.ask() == "released"
 
 
+@pytest.mark.slow
 def test_in_a_long_outage_a_process_backs_off_and_is_still_back_within_the_grace(
     proxy, server, spawn
 ):
@@ -116,6 +119,7 @@ def test_a_caller_that_waits_for_ever_rides_out_an_outage_at_its_start(proxy, th
     assert is_free()
 
 
+@pytest.mark.slow
 def test_an_alias_that_hangs_stalls_no_other(server, start_redis, settings):
     hung = start_redis()
     settings.CACHES = {**server.caches, "hung": cache_settings(hung.url)["default"]}
@@ -142,6 +146,7 @@ def test_an_alias_that_hangs_stalls_no_other(server, start_redis, settings):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["min_hold", "hand-over", "forced release"])
 def test_an_acquire_that_lands_after_its_lock_has_rested_leaves_nothing(
     proxy, server, use_redis, ending

@@ -58,6 +58,7 @@ def assert_is_waited_for(server, threads, holder):
     assert holder.ask("free") == "released"
 
 
+@pytest.mark.slow
 def test_a_frozen_process_that_was_idle_is_not_waited_for(server, spawn):
     idle = start_newcomer(spawn)
     idle.ask("a")
@@ -66,6 +67,7 @@ def test_a_frozen_process_that_was_idle_is_not_waited_for(server, spawn):
     assert lasts_less_than_the_grace(server)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_loop", [False, True], ids=["sync", "async"])
 def test_a_process_that_was_idle_is_waited_for_once_it_holds_a_lock(
     server, spawn, threads, on_loop
@@ -77,6 +79,7 @@ def test_a_process_that_was_idle_is_waited_for_once_it_holds_a_lock(
     assert_is_waited_for(server, threads, holder)
 
 
+@pytest.mark.slow
 def test_a_process_that_was_idle_asks_for_nothing_until_it_is_counted(proxy, server, threads):
     assert is_free()
     wait_until(lambda: counted_processes(server.client) == 0)
@@ -91,6 +94,7 @@ def test_a_process_that_was_idle_asks_for_nothing_until_it_is_counted(proxy, ser
     assert len(proxy.connected_at) == connections
 
 
+@pytest.mark.slow
 def test_a_process_with_a_resting_lock_is_not_idle(server):
     distributed_lock("a", min_hold=60).acquire().release()
     deadlines = set()

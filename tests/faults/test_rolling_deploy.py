@@ -17,6 +17,8 @@ from ..support.releases import release
 from ..support.scripts import counted_processes
 from ..support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 FLUSHES = 30
 
 
@@ -30,7 +32,6 @@ def spawn_old(cleanup):
     return spawn_old
 
 
-@pytest.mark.slow
 def test_both_contend_in_every_mode_through_flushes(server, spawn, spawn_old):
     modes = [
         {"key": "a"},

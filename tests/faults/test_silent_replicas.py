@@ -39,6 +39,7 @@ async def take_in_a_task():
         pass
 
 
+@pytest.mark.slow
 def test_locks_go_on_and_no_holder_is_lost(server, replica):
     with distributed_lock("a", ttl=4) as lease:
         replica.freeze()
@@ -84,6 +85,7 @@ def test_a_holder_follows_an_address_that_has_moved_to_the_promoted_replica(
         assert newcomer.ask("a") == "busy"
 
 
+@pytest.mark.slow
 def test_without_a_look_up_nothing_is_granted(proxy, server, replica):
     wait_until(lambda: is_free() and calls(server.client, "wait") > 10, pause=0.03)
     replica.link.stall()
@@ -149,6 +151,7 @@ def test_a_replica_behind_a_placeholder_is_waited_for(proxy, server, replica):
     assert calls(server.client, "wait") > 0
 
 
+@pytest.mark.slow
 def test_with_a_number_the_error_about_a_placeholder_names_the_setting(proxy, use_redis):
     proxy.answer((b"INFO", b"replication"), PLACEHOLDER)
     proxy.answer((b"INFO",), PLACEHOLDER)

@@ -79,6 +79,7 @@ def rows_under_a_lease():
         lease.release()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [rows_in_a_scope, rows_under_a_lease])
 def test_a_generator_collected_in_the_middle_of_a_request_is_released(
     server, cleanup, monkeypatch, rows
@@ -126,6 +127,7 @@ def test_a_finalizer_can_release_in_the_middle_of_a_request(server, monkeypatch)
     assert not server.client.exists("lock:a")
 
 
+@pytest.mark.slow
 def test_a_waiter_whose_loop_is_closed_under_it_leaves_the_queue(server):
     with distributed_lock("a"):
         loop = asyncio.new_event_loop()
@@ -171,6 +173,7 @@ def test_a_request_that_is_being_built_keeps_a_later_pause(server, monkeypatch):
     assert pauses[:2] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_subscription_that_always_breaks_at_once_is_retried_with_pauses(server, monkeypatch):
     attempts = []
 

@@ -75,6 +75,7 @@ def confirm(client, page, url=RELEASE):
     return client.post(url, {"locks": values(page, "locks"), "confirmed": "yes"}, follow=True)
 
 
+@pytest.mark.slow
 def test_search_filters_and_aliases(deployment, settings, operator, take, holder):
     settings.REDISLOCK = {"default": {}, "jobs": {"KEY_PREFIX": "jobs:"}}
     take("Order:1")
@@ -103,6 +104,7 @@ def test_search_finds_a_lock_by_its_waiter(deployment, operator, take, spawn):
     assert shown(operator, q="JOBS.hold") == shown(operator, q=waiter.pid) == ["a"]
 
 
+@pytest.mark.slow
 def test_paging_and_selecting_across_pages(deployment, operator, take):
     names = [f"{n:04}" for n in range(1050)]
     for name in [*names, "other"]:
@@ -125,6 +127,7 @@ def test_selecting_all_leaves_foreign_keys(deployment, operator, take, across):
     assert [lock.name for lock in list_locks()] == ["data", "theirs"]
 
 
+@pytest.mark.slow
 def test_a_foreign_key_can_be_released_from_its_own_page(deployment, operator):
     set_foreign_keys("theirs")
     [url] = links(operator.get(LOCKS))
@@ -134,6 +137,7 @@ def test_a_foreign_key_can_be_released_from_its_own_page(deployment, operator):
     assert not on_key("theirs", "EXISTS")
 
 
+@pytest.mark.slow
 def test_a_large_cache_is_searched_whole_only_on_request(server, operator, take):
     take("ours")
     assert "cut short" not in operator.get(LOCKS).text
@@ -250,6 +254,7 @@ def test_a_newer_holder_is_safe_at_each_step(deployment, operator, holder):
     assert not LogEntry.objects.exists()
 
 
+@pytest.mark.slow
 def test_among_stuck_locks_only_stuck_holders_are_selected(deployment, operator, take, holder):
     healthy = take("a", shared=True)
     holder("a", shared=True, ttl=600).kill()

@@ -127,6 +127,7 @@ def refresh_until(page, holds):
     wait_until(holds)
 
 
+@pytest.mark.slow
 def test_from_login_to_release(visit, holder, take):
     holder("dead", ttl=600).kill()
     healthy, odd = take("healthy"), [take(name) for name in ODD_NAMES]
@@ -156,12 +157,14 @@ def test_from_login_to_release(visit, holder, take):
     assert LogEntry.objects.count() == 1 + len(odd)
 
 
+@pytest.mark.slow
 def test_staff_without_the_permission_are_refused(visit):
     with visit(at="/admin/") as page:
         expect(page.get_by_role("link", name="Locks", exact=True)).to_have_count(0)
         assert page.goto(urljoin(page.url, LOCKS)).status == 403
 
 
+@pytest.mark.slow
 def test_a_foreign_key_goes_only_if_its_own_box_is_ticked(visit, server, take):
     server.client.mset({f"lock:theirs:{n}": "token" for n in range(3)})
     ours = take("ours")
@@ -183,6 +186,7 @@ def test_a_foreign_key_goes_only_if_its_own_box_is_ticked(visit, server, take):
     assert server.client.keys("lock:theirs*") == [b"lock:theirs:1"]
 
 
+@pytest.mark.slow
 def test_going_back_never_moves_a_tick_to_another_lock(visit, take):
     take("b"), take("c")
     with visit(*OPERATOR) as page:
@@ -196,6 +200,7 @@ def test_going_back_never_moves_a_tick_to_another_lock(visit, take):
             assert page.locator("#result_list :checked").count() == 0
 
 
+@pytest.mark.slow
 def test_each_way_back_leads_to_the_page_that_was_left(visit, take):
     for number in range(110):
         take(f"order:{number:03}", ttl=600)
@@ -216,6 +221,7 @@ def test_each_way_back_leads_to_the_page_that_was_left(visit, take):
         assert (page.url, len(names(page))) == (left, 8)
 
 
+@pytest.mark.slow
 def test_columns_sort(visit, take, threads):
     leases = [take("b", ttl=900)]
     for name, ttl in (("C", 300), ("a", 600)):
@@ -237,6 +243,7 @@ def test_columns_sort(visit, take, threads):
     waiter.result()
 
 
+@pytest.mark.slow
 def test_a_refresh_changes_the_rows_and_nothing_else(visit, take):
     for number in range(60):
         take(f"order:{number:02}", ttl=600)
@@ -277,6 +284,7 @@ def test_a_refresh_changes_the_rows_and_nothing_else(visit, take):
         expect(page.locator(".action-counter")).to_have_text("62 of 62 selected")
 
 
+@pytest.mark.slow
 def test_a_refresh_fills_an_empty_list_and_says_when_it_stops(visit, server, take):
     with visit(*OPERATOR) as page:
         status = page.get_by_role("status")
@@ -296,6 +304,7 @@ def test_a_refresh_fills_an_empty_list_and_says_when_it_stops(visit, server, tak
         refresh_until(page, lambda: "may be out of date" in status.inner_text())
 
 
+@pytest.mark.slow
 def test_space_cancels_and_back_after_a_release_leads_to_the_list(visit, take):
     take("a"), take("b")
     with visit(*OPERATOR) as page:
@@ -323,6 +332,7 @@ def hang(parent, name):
         parent.recv()
 
 
+@pytest.mark.slow
 def test_from_a_timeout_to_the_holders_stack_on_a_phone(visit, spawn):
     name = ODD_NAMES[0] + "x" * 30
     spawn(hang, name).recv()
@@ -372,6 +382,7 @@ def test_a_long_beat_entry_wraps_on_a_phone(visit, monkeypatch):
             expect(page.get_by_text(text)).to_be_in_viewport(ratio=1)
 
 
+@pytest.mark.slow
 def test_a_double_click_has_one_result(visit, take):
     take("a")
     with visit(*OPERATOR) as page:
@@ -385,6 +396,7 @@ def test_a_double_click_has_one_result(visit, take):
     assert LogEntry.objects.count() == 1
 
 
+@pytest.mark.slow
 def test_releasing_one_reader_says_who_went_and_who_stays(visit, take, holder):
     child = holder("prices", shared=True)
     wait_until(lambda: get_lock("prices").holders[0].held_for > 0.01)
@@ -400,6 +412,7 @@ def test_releasing_one_reader_says_who_went_and_who_stays(visit, take, holder):
         )
 
 
+@pytest.mark.slow
 def test_search_works_as_elsewhere_in_the_admin(visit, take):
     family = "family:👩\u200d👧"
     first = take("order 42 a")
@@ -413,6 +426,7 @@ def test_search_works_as_elsewhere_in_the_admin(visit, take):
         assert len(search(page, str(os.getpid()))) == 3
 
 
+@pytest.mark.slow
 def test_waiters_and_the_stuck_filter_are_at_hand(visit, take, settings):
     settings.REDISLOCK = {"default": {}, "jobs": {"KEY_PREFIX": "jobs:"}}
     for number in range(110):
@@ -429,6 +443,7 @@ def test_waiters_and_the_stuck_filter_are_at_hand(visit, take, settings):
         expect(page.get_by_role("link", name="Stuck", exact=True)).to_be_focused()
 
 
+@pytest.mark.slow
 def test_names_are_short_and_distinct(visit, take):
     long = ["x" * 500 + middle + "x" * 523 for middle in "ab"]
     alike = ["a b", "a  b", " a b", "a b ", "a\nb", "a\\nb", *long]
@@ -444,6 +459,7 @@ def test_names_are_short_and_distinct(visit, take):
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
+@pytest.mark.slow
 def test_a_login_that_expires_on_the_confirmation_releases_nothing(visit, take):
     lease = take("a")
     with visit(*OPERATOR, at=f"{LOCKS}?q=a") as page:
@@ -458,6 +474,7 @@ def test_a_login_that_expires_on_the_confirmation_releases_nothing(visit, take):
     assert let_go(lease) == "released"
 
 
+@pytest.mark.slow
 def test_the_confirmation_explains_each_difference(visit, take, settings):
     settings.REDISLOCK = {"default": {}, "jobs": {"KEY_PREFIX": "jobs:"}}
     leases = [take(f"order:{number:03}", ttl=600) for number in range(148)]
@@ -490,6 +507,7 @@ def test_the_confirmation_explains_each_difference(visit, take, settings):
         assert told(page) == "1 lock was released."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["cluster", "custom site"])
 def test_the_list_and_a_release_elsewhere(visit, take, start_redis, use_redis, settings, where):
     start = f"{LOCKS}?q=order"

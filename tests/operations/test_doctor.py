@@ -25,6 +25,7 @@ def doctor():
     return status, {subject: text.split()[0] for subject, text in findings.items()}
 
 
+@pytest.mark.slow
 def test_a_healthy_server_that_blocks_config(start_redis, use_redis):
     server = start_redis(
         'rename-command CONFIG ""', "maxmemory 1gb", "maxmemory-policy volatile-lru"
@@ -34,6 +35,7 @@ def test_a_healthy_server_that_blocks_config(start_redis, use_redis):
     assert leftovers(server.client) == []
 
 
+@pytest.mark.slow
 def test_eviction_of_any_key_is_a_warning(start_redis, use_redis):
     use_redis(start_redis("maxmemory 1gb", "maxmemory-policy allkeys-lru").url)
     assert doctor() == (0, {"eviction": "warning"})
@@ -88,6 +90,7 @@ def test_it_says_whom_a_roll_call_is_waiting_for(server, spawn, threads):
     assert doctor() == (0, {})
 
 
+@pytest.mark.slow
 def test_replicas(start_redis, use_redis):
     primary = start_redis(FAST_SYNC)
     replica = start_replica(start_redis, primary)
@@ -105,6 +108,7 @@ def test_replicas(start_redis, use_redis):
     assert doctor() == (1, {"primary": "FAILED", "lock": "FAILED"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["shards", "sentinel", "cluster"])
 def test_every_primary_is_checked_listed_and_released_on(kind, start_redis, use_redis, holder):
     if kind == "shards":

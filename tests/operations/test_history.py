@@ -182,6 +182,7 @@ for name in "ab":
 """
 
 
+@pytest.mark.slow
 def test_a_process_that_exits_at_once_is_recorded(server, take):
     take("a"), take("b")
     subprocess.run([sys.executable, "-c", SKIPS_AND_EXITS], env=program_environment(), check=True)

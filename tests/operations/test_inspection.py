@@ -200,6 +200,7 @@ def test_an_empty_name_never_reaches_the_registry(server, take):
     assert server.client.exists("lock:")
 
 
+@pytest.mark.slow
 def test_every_one_of_thousands_of_readers_is_seen_and_freed(server, take, holder):
     leases = [take("a", shared=True, ttl=600) for _ in range(2100)]
     last = holder("a", shared=True, ttl=600)
@@ -213,6 +214,7 @@ def test_every_one_of_thousands_of_readers_is_seen_and_freed(server, take, holde
     assert names() == ["b"]
 
 
+@pytest.mark.slow
 def test_a_long_queue_is_listed_in_order(server, take):
     async def queue_up():
         tasks = [

@@ -1,5 +1,7 @@
 """The search for names that the admin makes at each load."""
 
+import pytest
+
 from django_redislock.backends import get_backend
 
 from .support import fill_cache
@@ -12,6 +14,7 @@ def search(server, quick):
     return found, server.client.info("commandstats")["cmdstat_scan"]["calls"]
 
 
+@pytest.mark.slow
 def test_a_quick_search_has_all_our_locks_and_does_not_grow_with_the_cache(server, take):
     ours = {f"order:{number}" for number in range(40)}
     for name in ours:

@@ -48,6 +48,7 @@ def finish(process):
     return process.returncode, out + err
 
 
+@pytest.mark.slow
 def test_programs_take_turns(run, tmp_path):
     script = f"mkdir {tmp_path}/inside && echo ready && read line; rmdir {tmp_path}/inside"
     first = ready(run("a", script))
@@ -58,6 +59,7 @@ def test_programs_take_turns(run, tmp_path):
     assert get_lock("a") is None
 
 
+@pytest.mark.slow
 def test_the_label_has_no_arguments_and_the_program_gets_the_fence(run):
     process = run("a b --limit 2 --ttl 0.9 --max-hold 99", "echo $REDISLOCK_FENCE; read secret")
     fence = int(process.stdout.readline())
@@ -105,6 +107,7 @@ def test_a_program_that_cannot_run(tmp_path):
         assert get_lock("a") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "USR1"])
 def test_signals_are_passed_on_and_the_lock_is_kept_until_the_end(run, name):
     script = f"trap 'echo caught; read line; exit 3' {name}; echo ready; read line"
@@ -116,6 +119,7 @@ def test_signals_are_passed_on_and_the_lock_is_kept_until_the_end(run, name):
     assert get_lock("a") is None
 
 
+@pytest.mark.slow
 def test_the_lock_is_kept_for_what_the_program_left_running(run):
     # The child speaks once its parent has been reaped.
     child = "while kill -0 $$ 2>/dev/null; do sleep 0.01; done; echo ready; read line <&9"
@@ -125,6 +129,7 @@ def test_the_lock_is_kept_for_what_the_program_left_running(run):
     assert finish(process) == (0, "")
 
 
+@pytest.mark.slow
 def test_sigterm_while_waiting_leaves_the_queue(run, take):
     take("a")
     process = run("a --wait 60", "echo ran")
@@ -134,6 +139,7 @@ def test_sigterm_while_waiting_leaves_the_queue(run, take):
     assert waiters() == 0
 
 
+@pytest.mark.slow
 def test_a_lost_lock_stops_the_program_with_sigterm_first(run):
     process = ready(run("a --ttl 600 --kill-after 60", f"trap 'echo tidy; exit 0' TERM; {FAMILY}"))
     force_release("a")
@@ -143,12 +149,14 @@ def test_a_lost_lock_stops_the_program_with_sigterm_first(run):
     assert "LockLost: Lock 'a' was lost" in output
 
 
+@pytest.mark.slow
 def test_a_program_that_ignores_sigterm_is_killed(run):
     process = ready(run("a --ttl 600 --kill-after 0.2", STUBBORN_FAMILY))
     force_release("a")
     assert finish(process)[0] == 1
 
 
+@pytest.mark.slow
 def test_max_hold_stops_the_program(run):
     assert finish(ready(run("a --max-hold 1", FAMILY)))[0] == 1
 
@@ -159,6 +167,7 @@ def test_nothing_runs_on_when_the_command_is_killed(run):
     assert finish(process) == (-signal.SIGKILL, "")
 
 
+@pytest.mark.slow
 def test_the_program_is_stopped_when_the_command_is_frozen(run):
     process = ready(run("a --ttl 1.5", f"trap 'echo stopped; exit' TERM; {FAMILY}; echo unharmed"))
     process.send_signal(signal.SIGSTOP)
@@ -168,6 +177,7 @@ def test_the_program_is_stopped_when_the_command_is_frozen(run):
     assert finish(process)[0] == 1
 
 
+@pytest.mark.slow
 def test_a_program_can_read_the_terminal_and_gives_it_back(cleanup):
     ours, theirs = pty.openpty()
     terminal = cleanup.enter_context(open(ours, "r+b", buffering=0))  # noqa: SIM115

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import urllib.request
 
+import pytest
+
 from django_redislock import list_events, list_locks
 from django_redislock.backends.history.events import KINDS
 
@@ -14,6 +16,7 @@ from ..support.waiting import wait_until
 from .support import redislock, redislock_json
 
 
+@pytest.mark.slow
 def test_it_serves_the_admin_with_live_and_stuck_locks(server, use_redis, cleanup):
     use_redis(server.url, {"KEY_PREFIX": "example-shop:lock:"})
     serve = subprocess.Popen(

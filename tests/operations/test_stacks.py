@@ -136,6 +136,7 @@ def test_a_very_deep_stack_keeps_both_ends(server, take):
     assert own_functions(found)[-1] == "stack"
 
 
+@pytest.mark.slow
 def test_a_process_that_does_not_answer(server, holder):
     child = holder("a", ttl=600)
     child.freeze()

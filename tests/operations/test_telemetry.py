@@ -166,6 +166,7 @@ def test_a_second_call_replaces_the_first_and_it_can_be_undone(seen):
     assert len(seen.spans()) == 2
 
 
+@pytest.mark.slow
 def test_nothing_is_loaded_or_connected_until_it_is_asked_for():
     script = (
         "import django, sys; django.setup()\n"

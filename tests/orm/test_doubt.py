@@ -138,12 +138,14 @@ def test_a_lock_that_is_lost_during_the_wait_for_another_counts(network, setting
     assert rows() == 0
 
 
+@pytest.mark.slow
 def test_work_that_ends_in_doubt_learns_of_its_loss(network):
     with pytest.raises(LockLost), distributed_lock("a") as lease:
         network.cut_for_long(lease)
         network.mend_once_awaited(network.overtake)
 
 
+@pytest.mark.slow
 def test_neither_a_failure_nor_a_rollback_waits_for_the_network(network):
     with pytest.raises(KeyError), distributed_lock("a", ttl=LONG) as outer, transaction.atomic():
         with distributed_lock("b", ttl=LONG) as kept:
@@ -181,6 +183,7 @@ def start(network, cleanup):
     return start
 
 
+@pytest.mark.slow
 def test_a_process_that_exits_does_not_wait_for_the_network(network, start):
     process = start(sys.executable, "-c", EXIT_IN_DOUBT)
     network.proxy.cut()
@@ -188,6 +191,7 @@ def test_a_process_that_exits_does_not_wait_for_the_network(network, start):
     assert process.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overtaken", [False, True])
 def test_a_program_that_ends_in_doubt_has_the_status_that_the_answer_gives(
     network, start, overtaken

@@ -76,6 +76,7 @@ def write_when_told(parent, database, condition):
             return str(error)
 
 
+@pytest.mark.slow
 def test_a_holder_paused_past_its_lease_cannot_write(database, server, spawn):
     Account.objects.create()
     paused = spawn(write_when_told, database, {})

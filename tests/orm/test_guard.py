@@ -84,6 +84,7 @@ def test_a_loss_between_the_scope_and_the_commit_rolls_back(database, lock):
     assert (balances(), taken()) == ([], [])
 
 
+@pytest.mark.slow
 @only_on("sqlite")
 def test_a_loss_that_only_the_release_shows_is_raised_after_the_commit(database, server):
     with pytest.raises(LockLost), transaction.atomic():

@@ -38,6 +38,7 @@ def run_cron(parent, database):
         return cron(lambda: "ran")()
 
 
+@pytest.mark.slow
 def test_a_job_runs_once_though_the_cache_is_cleared_between_two_hosts(database, server, spawn):
     results = []
     for _ in range(2):
@@ -163,6 +164,7 @@ print(distributed_lock("a", min_hold=300)(lambda: "ran")())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changed", "warning"),
     [({"DATABASES": {}}, ""), ({"INSTALLED_APPS": []}, "Add 'django_redislock' to INSTALLED_APPS")],

@@ -373,6 +373,7 @@ class TestUnderTestCase(TestCase):
         assert taken() == []
 
 
+@pytest.mark.slow
 def test_a_transaction_that_began_before_the_import_counts():
     program = """
         import django

@@ -47,6 +47,7 @@ def run(*args, cwd):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     (tmp_path / "shop").mkdir()
@@ -57,6 +58,7 @@ def test_examples_run(page, tmp_path):
     run("example.py", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_example_tests_pass(tmp_path):
     (tmp_path / "test_example.py").write_text("\n".join(examples(DOCS / "testing.md")))
     assert "3 passed" in run("-m", "pytest", cwd=tmp_path)

@@ -12,6 +12,8 @@ from ..support.children import ROOT
 from ..support.servers import free_port, require
 from ..support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 # Without the part on beat, which takes much longer.
 CHECKOUT_DEMO = ["demo.py", "checkout"]
 

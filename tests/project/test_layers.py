@@ -51,6 +51,7 @@ def test_decisions_need_no_clock_thread_or_socket(module):
     assert not [name for name in imported if name.startswith("django_redislock.utils")]
 
 
+@pytest.mark.slow
 def test_no_modules_import_each_other_in_a_circle():
     """Not even for a type checker. A package may import its own modules, and they their package."""
     paths = {

@@ -309,6 +309,7 @@ def work(parent):
     ).Command().handle()
 
 
+@pytest.mark.slow
 def test_a_standby_takes_over_and_a_deposed_worker_stands_by(server, use_redis, spawn):
     use_redis(server.url, {"TTL": 3})
     first = spawn(work)
@@ -376,6 +377,7 @@ def test_hold():
 """
 
 
+@pytest.mark.slow
 def test_xdist_workers_hold_the_same_name_at_once(server, tmp_path):
     [settings] = examples(DOCS / "testing.md", "Parallel tests on a real Redis")
     (tmp_path / "parallel.py").write_text(f"CACHES = {server.caches!r}\n{settings}")

@@ -143,6 +143,7 @@ def test_a_writer_waits_for_a_crowd_in_short_steps(client):
     assert crowd.holders() == READERS - 1
 
 
+@pytest.mark.slow
 def test_a_crowd_that_waited_for_a_writer_is_admitted_in_short_steps(client):
     crowd = Crowd(client, waiting=True)
     crowd.bounded(scripts.UNLOCK, "p-writer")

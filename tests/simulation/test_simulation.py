@@ -38,6 +38,7 @@ def test_no_promise_is_broken(first, lua):
     assert grants > 2000
 
 
+@pytest.mark.slow
 def test_a_seed_gives_one_history():
     first, other, again = (simulate(seed).history() for seed in (3, 4, 3))
     assert first == again != other
@@ -49,6 +50,7 @@ def marked(protection):
     return pytest.param(protection, marks=[pytest.mark.slow] * is_slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protection", [marked(name) for name in PROTECTIONS])
 def test_it_fails_without_each_protection(protection):
     plot = PROTECTIONS[protection][0]
@@ -58,6 +60,7 @@ def test_it_fails_without_each_protection(protection):
     assert not result.violation, result.story()
 
 
+@pytest.mark.slow
 def test_a_failure_tells_its_seed_and_its_story():
     with without("lost-message"):
         results = (simulate(seed, plot="revocation") for seed in range(1, 500))

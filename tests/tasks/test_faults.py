@@ -73,6 +73,7 @@ def test_a_request_waits_to_see_whether_another_is_published(
     assert get_lock(MARK).holders[0].in_transit
 
 
+@pytest.mark.slow
 def test_a_mark_that_a_snapshot_brings_back_does_not_count(queue, reindex, server):
     enqueue_once(reindex)
     server.client.save()

@@ -230,6 +230,7 @@ def test_of_many_receivers_one_gets_the_lock_of_a_sender_that_has_gone(server, s
     wait_until(lambda: leftovers(server.client) == [])
 
 
+@pytest.mark.slow
 def test_a_living_sender_puts_the_lock_back_after_a_flush_but_only_until_it_is_resumed(
     server, spawn
 ):

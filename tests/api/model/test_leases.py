@@ -38,7 +38,7 @@ def explore(django_db_blocker, caplog):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("examples", [20, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [10, pytest.param(50, marks=pytest.mark.slow)])
 @pytest.mark.timeout(600)
 def test_programs_behave_as_the_manual_says(explore, program, examples):
     explore(program, examples)

@@ -36,6 +36,7 @@ def test_it_serves_the_cache_locks_and_beat(server, use_redis, threads, simulati
                 client.execute_command(*command.split())
 
 
+@pytest.mark.slow
 def test_it_serves_a_cluster_that_has_no_myid(start_redis, use_redis, threads, simulation):
     [more] = re.findall(r"`(\+cluster\|.*?)`", BACKENDS_PAGE)
     cluster = Cluster(start_redis)

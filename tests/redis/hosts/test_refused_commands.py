@@ -22,6 +22,7 @@ EVERYTHING = "-info -wait -pubsub -subscribe -publish -config -client -cluster -
 each_restriction = pytest.mark.parametrize("rules", ["-info", "-pubsub", "-subscribe", EVERYTHING])
 
 
+@pytest.mark.slow
 @each_restriction
 def test_locks_and_beat_work(refuse, rules, threads, simulation):
     refuse(rules)
@@ -29,6 +30,7 @@ def test_locks_and_beat_work(refuse, rules, threads, simulation):
     use_beat(simulation)
 
 
+@pytest.mark.slow
 @each_restriction
 def test_a_flush_lets_no_second_holder_in(refuse, rules, server, spawn):
     refuse(rules)
@@ -76,6 +78,7 @@ def age_of_subscription(server):
     return max((int(client["age"]) for client in server.client.client_list("pubsub")), default=0)
 
 
+@pytest.mark.slow
 @each_restriction
 def test_a_snapshot_from_before_a_grant_lets_no_second_holder_in(refuse, rules, server, spawn):
     refuse(rules)
@@ -108,6 +111,7 @@ def hold_after_a_snapshot(parent):
     return asked + SURE_FOR, outcome
 
 
+@pytest.mark.slow
 @each_restriction
 def test_a_running_holder_keeps_its_lock_through_a_restart_from_a_snapshot(
     refuse, rules, server, spawn
@@ -150,6 +154,7 @@ def test_only_without_info_does_the_first_lock_pause(refuse, rules, pauses):
     assert (time.monotonic() - started >= GRACE) is pauses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rules", "subject", "cost"),
     [
