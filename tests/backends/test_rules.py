@@ -4,17 +4,10 @@ The Lua runs on a real server, with a clock that the test moves.
 """
 
 import itertools
+import random
 from dataclasses import dataclass
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings, strategies
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
 
 from django_redislock.backends.database.rules import SECOND, Lock, Row
 from django_redislock.backends.messages import Intent, Terms
@@ -25,8 +18,6 @@ from ..support.scripts import TTL_MS, Scripts, intent_text
 NAMES = ("a", "b")
 TTL = TTL_MS // 1000
 LETTERS = {"stands": b"1", "freed": b"f", "revoked": b"r", "gone": b"0"}
-
-picks = strategies.integers(0, 20)
 
 
 @dataclass(eq=False)
@@ -60,6 +51,13 @@ class Both(Scripts):
 
     def lock(self, name):
         return Lock(name, self.seconds * SECOND, self.rows[name])
+
+    def tick(self):
+        """Redis goes by its own clock, so it expires no key unless we do."""
+        self.seconds += 1
+        for key in (f"lock:{name}" for name in NAMES):
+            if 0 < self.client.pexpiretime(key) < self.seconds * 1000:
+                self.client.delete(key)
 
     def in_python(self, name, request):
         lock = self.lock(name)
@@ -142,9 +140,8 @@ def walk(registry, name):
     return records
 
 
-class Locks(RuleBasedStateMachine):
+class Locks:
     def __init__(self, client):
-        super().__init__()
         self.both, self.serials = Both(client), itertools.count()
         self.callers, self.ended, self.tokens = [], [], []
 
@@ -158,61 +155,39 @@ class Locks(RuleBasedStateMachine):
         self.callers.remove(caller)
         self.ended.append(caller)
 
-    @rule(
-        name=strategies.sampled_from(NAMES),
-        mode=strategies.sampled_from(["exclusive", "shared", "2", "3"]),
-        callers=strategies.integers(1, 3),
-        may_queue=strategies.sampled_from([True, True, False]),
-    )
     def arrive(self, name, mode, callers, may_queue):
         for _ in range(callers):
             caller = self.new_caller(name, mode)
             if self.both.ask(caller, may_queue) != "busy":
                 self.callers.append(caller)
 
-    @precondition(living)
-    @rule(n=picks, may_queue=strategies.booleans())
-    def ask_again(self, n, may_queue):
-        if self.both.ask(caller := pick(self.living(), n), may_queue) == "busy":
+    def ask_again(self, caller, may_queue):
+        if self.both.ask(caller, may_queue) == "busy":
             self.end(caller)
 
-    @precondition(living)
-    @rule(n=picks, tombstone=strategies.booleans())
-    def unlock(self, n, tombstone):
-        caller = pick(self.living(), n)
+    def unlock(self, caller, tombstone):
         assert self.both.unlock(caller, tombstone) == ("freed" if caller.lua_fence else "gone")
         self.end(caller)
         if tombstone:
             assert self.both.ask(caller) == "gone"
 
-    @precondition(lambda self: self.ended)
-    @rule(n=picks)
-    def come_back_too_late(self, n):
-        caller = pick(self.ended, n)
+    def come_back_too_late(self, caller):
         assert self.both.renew(caller, caller.state) != "stands"
         assert self.both.unlock(caller) != "freed"
         assert not self.both.force(caller)
 
-    @precondition(living)
-    @rule(n=picks)
-    def force(self, n):
-        if self.both.force(caller := pick(self.living(), n)):
+    def force(self, caller):
+        if self.both.force(caller):
             self.end(caller)
 
-    @precondition(lambda self: self.living("holding"))
-    @rule(n=picks, seconds=strategies.sampled_from([1, 6]), hands_over=strategies.booleans())
-    def rest(self, n, seconds, hands_over):
-        caller = pick(self.living("holding"), n)
+    def rest(self, caller, seconds, hands_over):
         proof = f"proof-of-{caller.id}" if hands_over else ""
         assert self.both.renew(caller, "resting", seconds, proof) == "stands"
         caller.alive, caller.state = False, "resting"
         if hands_over:
             self.tokens.append((caller, proof))
 
-    @precondition(lambda self: self.tokens)
-    @rule(n=picks, then=strategies.sampled_from(["works", "dies", "missed the reply", "forges"]))
-    def resume(self, n, then):
-        sender, proof = pick(self.tokens, n)
+    def resume(self, sender, proof, then):
         caller = self.new_caller(sender.name, sender.mode)
         if self.both.adopt(caller, sender.id, "forged" if then == "forges" else proof) != "granted":
             return
@@ -224,20 +199,17 @@ class Locks(RuleBasedStateMachine):
             assert self.both.renew(caller, "holding") == "stands"
             self.callers.append(caller)
 
-    @precondition(living)
-    @rule(n=picks)
-    def die(self, n):
-        pick(self.living(), n).alive = False
+    def die(self, caller):
+        caller.alive = False
 
-    @rule(seconds=strategies.sampled_from([1, 1, TTL + 1]))
     def time_passes(self, seconds):
         for _ in range(seconds):
-            self.both.seconds += 1
+            self.both.tick()
             for caller in self.living():
                 if self.both.renew(caller, caller.state) != "stands":
                     assert self.both.ask(caller) == "granted"  # it was a waiter, and its turn came
                     self.take_up_offers()
-            for name in NAMES:  # Lua drops what has expired, as Redis itself would the key
+            for name in NAMES:  # any request drops the tickets that have expired
                 self.both.unlock(self.new_caller(name, "exclusive"))
             self.take_up_offers()
         for caller in [c for c in self.callers if c.state == "holding"]:
@@ -247,23 +219,20 @@ class Locks(RuleBasedStateMachine):
 
     # What only happens to Redis.
 
-    @precondition(living)
-    @rule(n=picks)
-    def delete_the_key(self, n):
-        name = pick(self.living(), n).name
+    def delete_the_key(self, caller):
+        name = caller.name
         self.both.client.delete(f"lock:{name}")
         holders = list(self.both.lock(name).holders)
         self.both.in_python(name, lambda lock: [lock.revoke(id_) for id_ in holders])
         self.both.unlock(self.new_caller(name, "exclusive"))
-        for caller in [caller for caller in self.callers if caller.id in holders]:
-            self.end(caller)
+        for holder in [c for c in self.callers if c.id in holders]:
+            self.end(holder)
 
-    @rule(everything=strategies.booleans())
     def forget(self, everything):
         """The living put back what they had, so Python has only its tombstones to forget."""
         both = self.both
         self.time_passes(9)
-        both.seconds += 1
+        both.tick()
         both.client.flushall() if everything else both.client.delete("lock:")
         both.begin_epoch()
         holders = self.living("holding")
@@ -285,7 +254,6 @@ class Locks(RuleBasedStateMachine):
         for caller in offered:
             assert self.both.ask(caller) == "granted"
 
-    @invariant()
     def agree(self):
         self.both.compare_what_is_stored()
         self.take_up_offers()
@@ -298,20 +266,40 @@ class Locks(RuleBasedStateMachine):
             assert list(lock.waiters) == [c.id for c in self.callers if c.id in lock.waiters]
 
 
-def pick(choices, n):
-    return choices[n % len(choices)]
+def next_step(locks, chance):
+    """One of the steps that are possible now, and its arguments."""
+    one_of, either = chance.choice, chance.random() < 0.5
+    mode = one_of(["exclusive", "shared", "2", "3"])
+    steps = [
+        (6, locks.arrive, [one_of(NAMES), mode, chance.randint(1, 3), chance.random() < 0.7]),
+        (4, locks.time_passes, [one_of([1, 1, TTL + 1])]),
+        (1, locks.forget, [either]),  # it takes many requests
+    ]
+    if living := locks.living():
+        caller = one_of(living)
+        steps += [(3, step, [caller, either]) for step in (locks.ask_again, locks.unlock)]
+        steps += [(2, step, [caller]) for step in (locks.force, locks.die, locks.delete_the_key)]
+    if holders := locks.living("holding"):
+        steps.append((4, locks.rest, [one_of(holders), one_of([1, 6]), either]))
+    if locks.ended:
+        steps.append((2, locks.come_back_too_late, [one_of(locks.ended)]))
+    if locks.tokens:
+        then = one_of(["works", "dies", "missed the reply", "forges"])
+        steps.append((5, locks.resume, [*one_of(locks.tokens[-3:]), then]))
+    [(_, step, args)] = chance.choices(steps, [weight for weight, _, _ in steps])
+    return step, args
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(60, marks=pytest.mark.slow)])
-def test_the_scripts_agree_with_the_rules(start_redis, examples):
+@pytest.mark.parametrize(
+    "seeds", [range(5), pytest.param(range(5, 60), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_the_scripts_agree_with_the_rules(start_redis, seeds):
+    """Not with Hypothesis, whose choices depend on which modules other tests have imported."""
     client = start_redis().client
-    seeded = settings(
-        derandomize=True,
-        database=None,
-        phases=[Phase.generate],  # shrinking a failure would take minutes
-        deadline=None,
-        max_examples=examples,
-        stateful_step_count=40,
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(lambda: Locks(client), settings=seeded)
+    for seed in seeds:
+        locks, chance = Locks(client), random.Random(seed)
+        for _ in range(40):
+            step, args = next_step(locks, chance)
+            print(seed, step.__name__, *args)  # shown if it fails
+            step(*args)
+            locks.agree()
