@@ -176,8 +176,9 @@ def test_a_pooler_whose_pool_is_used_up(use_database, kind):
 
 
 @on_postgresql
-def test_a_missing_table_is_named_with_the_fix(use_database, kind):
-    use_database({**use_database(kind), "NAME": "template1"})
+def test_a_missing_table_is_named_with_the_fix(admin, use_database, kind):
+    admin.execute("CREATE DATABASE unmigrated")
+    use_database({**use_database(kind), "NAME": "unmigrated"})
     assert_refused_in_time(r"lockrow.* does not exist.*manage\.py migrate")
 
 

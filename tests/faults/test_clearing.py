@@ -4,6 +4,7 @@ import logging
 import os
 import time
 
+import pytest
 from django.core.cache import cache
 
 from django_redislock import distributed_lock
@@ -41,6 +42,7 @@ def hold_many(parent, count):
     parent.recv()
 
 
+@pytest.mark.slow
 def test_a_great_many_locks_of_one_process_survive(server, spawn):
     holder = spawn(hold_many, HELD_LOCKS)
     holder.recv(120)
@@ -57,7 +59,9 @@ def test_a_great_many_locks_of_one_process_survive(server, spawn):
 def count_walked_tickets(parent):
     """For each second, from when the server hangs until all are lost."""
     logging.disable()
-    leases = [distributed_lock(f"held:{n}", ttl=3).acquire() for n in range(3000)]
+    # Taken one by one, the last would have to compete with many renewals of the first.
+    groups = [[f"held:{group}:{n}" for n in range(100)] for group in range(30)]
+    leases = [distributed_lock(names, ttl=3).acquire() for names in groups]
     over_at, walked = Ticket.over_at, []
     parent.send("holding")
     parent.recv()
@@ -67,6 +71,7 @@ def count_walked_tickets(parent):
     parent.recv()
 
 
+@pytest.mark.slow
 def test_many_locks_are_not_walked_over_and_over_while_their_renewal_is_out(server, spawn):
     """With 100,000, those walks would leave the renewals no time."""
     holder = spawn(count_walked_tickets)
@@ -94,5 +99,6 @@ def count_looks_at_tickets(parent, resting, fresh):
     return len(looks)
 
 
+@pytest.mark.slow
 def test_locks_that_rest_add_nothing_to_the_cost_of_a_new_one(server, spawn):
     assert spawn(count_looks_at_tickets, 1000, 10).recv() < 1000

@@ -76,6 +76,7 @@ def test_wait_is_in_the_same_write_as_the_script(proxy, attach):
     assert b"\r\nWAIT\r\n" not in unlock
 
 
+@pytest.mark.slow
 def test_the_subscription_follows_a_failover_behind_one_address(proxy, server, attach, spawn):
     new = attach()
     holder = start_holder(spawn, "a", {"ttl": 9})
@@ -113,6 +114,7 @@ def test_a_release_that_a_failover_lost_stands_though_its_process_is_idle(
     assert isinstance(newcomer.ask("a"), int)
 
 
+@pytest.mark.slow
 def test_a_key_that_was_evicted_before_a_promotion_is_put_back(proxy, server, attach, spawn):
     new = attach()
     holder, newcomer = start_holder(spawn), start_newcomer(spawn)
@@ -132,16 +134,22 @@ def test_a_key_that_was_evicted_before_a_promotion_is_put_back(proxy, server, at
     assert holder.ask() == "released"
 
 
+@pytest.mark.slow
 def test_a_replica_that_is_younger_than_a_lease_keeps_it_when_promoted(
     proxy, server, attach, spawn
 ):
     """A server that has restarted drops the tickets that were last renewed before it started."""
-    holder = start_holder(spawn, "a", {"ttl": 60})
-    holder.ask(STALL)
+    holder = start_holder(spawn, "a", {"ttl": 600})
     renewed = server.client.time()[0]
     wait_until(lambda: server.client.time()[0] > renewed + 1)  # uptimes are in whole seconds
     new = attach(port=free_port())  # not one that was started ahead
-    wait_until(lambda: new.client.exists("lock:a"))
+    # To vouch for its lock, it needs a heartbeat from after the replica's start.
+    # The second one shows that it has had the reply to the first.
+    for _ in range(2):
+        last = server.client.hget("lock:", "touched")
+        wait_until(lambda last=last: server.client.hget("lock:", "touched") != last)
+    assert new.client.exists("lock:a")
+    holder.ask(STALL)
     new.client.replicaof("NO", "ONE")
     proxy.target_port = new.port
     server.kill()

@@ -9,6 +9,7 @@ from django.core.cache import cache
 from django.core.management import CommandError
 
 from django_redislock import distributed_lock, get_lock, list_locks
+from django_redislock.backends import get_backend
 from django_redislock.management.parser import age
 from django_redislock.operations.display import duration
 from django_redislock.operations.names import spell
@@ -31,14 +32,26 @@ def listed(*words):
     return [lock["name"] for lock in json.loads(redislock("list", "--json", *words))]
 
 
+def backdate_renewal(name, holder_id, seconds):
+    """A lease that is short enough to wait for half of could end before it is listed."""
+    topology = get_backend().topology
+    shard, field = topology.shard_for(name), f"ticket {holder_id}"
+    command = topology.server_for(shard).command
+    *before, renewed, after = command("HGET", shard.prefix, field).split(b" ", 6)
+    record = b" ".join([*before, b"%d" % (int(renewed) - seconds * 1000), after])
+    command("HSET", shard.prefix, field, record)
+
+
 def test_stuck_reports_exactly_the_four_kinds(deployment, settings, holder):
     settings.REDISLOCK = {"default": {"STUCK_AFTER": 1}}
     holder("healthy", max_hold=600)
     holder("killed", ttl=600, max_hold=600).kill()
     holder("overlong")
     set_foreign_keys("foreign")
-    holder("stopped", ttl=8, max_hold=600).freeze()
-    wait_until(lambda: get_lock("stopped").stuck)
+    stopped = holder("stopped", ttl=600, max_hold=600)
+    stopped.freeze()
+    backdate_renewal("stopped", stopped.id, 301)
+    wait_until(lambda: get_lock("killed").stuck and get_lock("overlong").stuck)
     found = json.loads(redislock("list", "--stuck", "--json"))
     reasons = {lock["name"]: lock["stuck"] for lock in found}
     assert reasons.pop("stopped").startswith("its holder stopped renewing ")
@@ -101,6 +114,7 @@ def test_filters_and_aliases(deployment, settings, take, holder):
     assert "Released report" in redislock("release", "report", "--noinput", "--using", "jobs")
 
 
+@pytest.mark.slow
 def test_check_exits_with_1_only_if_a_lock_is_stuck(deployment, take):
     take("a")
     assert manage("list", "--check").returncode == 0
@@ -109,6 +123,7 @@ def test_check_exits_with_1_only_if_a_lock_is_stuck(deployment, take):
     assert (result.returncode, len(json.loads(result.stdout))) == (1, 2)
 
 
+@pytest.mark.slow
 def test_watch_follows_changes_and_outages_until_ctrl_c(proxy, server, cleanup):
     words = [*COMMAND, "list", "--watch", "--interval", "0.1"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -129,6 +144,7 @@ def test_watch_follows_changes_and_outages_until_ctrl_c(proxy, server, cleanup):
     assert watch.wait() == 130
 
 
+@pytest.mark.slow
 def test_show_prints_holders_and_waiters_in_order(deployment, take, spawn):
     lease = take("a", max_hold=90)
     queued = []
@@ -152,6 +168,7 @@ def test_odd_names_are_shown_as_text_and_can_be_released(any_backend, take, name
         assert (let_go(lease), let_go(bystander)) == ("lost", "released")
 
 
+@pytest.mark.slow
 def test_release_shows_and_asks_first(deployment, holder):
     child = holder("a")
     assert "dry run" in redislock("release", "a", "--dry-run")
@@ -263,6 +280,7 @@ def test_mistakes_are_explained(words, message):
         redislock(*words)
 
 
+@pytest.mark.slow
 def test_a_bad_option_gives_one_line():
     result = manage("list", "--bad\noption")
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
@@ -281,6 +299,7 @@ def test_a_bad_option_gives_one_line():
         "beat",
     ],
 )
+@pytest.mark.slow
 def test_redis_down_gives_one_line(server, words):
     server.kill()
     result = manage(*words.split())

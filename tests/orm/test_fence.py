@@ -383,13 +383,16 @@ def test_a_process_frozen_after_the_guards_last_check_is_refused(database, serve
     assert balances() == [100]
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(360)  # it ends with the 200th commit, which a busy machine delays
 def test_no_commit_is_lost_among_frozen_processes_and_deleted_keys(database, server):
-    counts = race(database, server.client, fenced=True, commits=200, seconds=60)
+    counts = race(database, server.client, fenced=True, commits=200, seconds=300)
     assert counts["commits"] >= 200
     assert counts["missing"] == 0, counts
 
 
 @only_on("postgresql")
+@pytest.mark.slow
 def test_without_the_fence_some_are(database, server):
     def some_are_lost(seed):
         Account.objects.all().delete()

@@ -105,9 +105,12 @@ class TestOnAnyBackend:
     def test_a_run_that_comes_back_renews_its_mark(self, queue, define):
         enqueue_once(define(expires=60), 7)
         wait_until(lambda: get_lock(MARK).holders[0].expires_in < 59.9)
+        [old], started = get_lock(MARK).holders, time.monotonic()
         with held_elsewhere("reindex:7"):
             queue.run_next()
-        assert get_lock(MARK).holders[0].expires_in > 59.9
+        [new] = get_lock(MARK).holders
+        assert new.fence > old.fence
+        assert new.expires_in > 60 - (time.monotonic() - started)
 
     def test_a_failed_publish_leaves_no_mark(self, queue, define):
         queue.before_publish = lambda: 1 / 0
