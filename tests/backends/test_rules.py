@@ -303,3 +303,18 @@ def test_the_scripts_agree_with_the_rules(start_redis, seeds):
             print(seed, step.__name__, *args)  # shown if it fails
             step(*args)
             locks.agree()
+
+
+def test_both_let_a_token_work_again_once_its_adopter_is_silent(start_redis):
+    """Random steps seldom get here."""
+    locks = Locks(start_redis().client)
+    locks.arrive("a", "exclusive", callers=1, may_queue=False)
+    locks.rest(*locks.living(), seconds=6, hands_over=True)
+    [token] = locks.tokens
+    locks.resume(*token, then="dies")
+    locks.resume(*token, then="works")
+    assert not locks.living()
+    locks.time_passes(TTL + 1)
+    locks.resume(*token, then="works")
+    assert locks.living("holding")
+    locks.agree()
