@@ -16,7 +16,7 @@ from .api.lock import Keys
 from .api.names import check_names
 from .api.options import LeaseOptions, check_options
 from .api.tasks.queues import adapt, watch_queues
-from .api.tasks.requests import Request
+from .api.tasks.requests import RunRequest
 from .api.tasks.rules import ATTRIBUTE, Rules, rules_of
 from .api.tasks.runs import UniqueCall
 from .exceptions import InvalidLock
@@ -87,7 +87,7 @@ def enqueue_once(task: Any, /, *args: Any, **kwargs: Any) -> Any:
     Returns the queue's own result if it has sent a message, and otherwise None.
     Inside a transaction, it sends nothing until the commit.
     """
-    return Request(adapt(task), args, kwargs).make()
+    return RunRequest(adapt(task), args, kwargs).make()
 
 
 async def aenqueue_once(task: Any, /, *args: Any, **kwargs: Any) -> Any:

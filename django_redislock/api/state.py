@@ -29,7 +29,7 @@ from ..core.hold import Hold
 from ..core.ports import BLOCKING, Port, run_blocking
 from ..core.ticket import ENDED, HOLDING
 from ..exceptions import LockBusy, LockLost, LockUnavailable
-from ..orm.fence import Fence, LeaseRows, MinHoldMemory
+from ..orm.fence import CommitFence, LeaseRows, MinHoldMemory
 from ..orm.transaction import ABANDONED, SUCCEEDED, Connection, Ending, Transaction
 from .options import Options
 
@@ -73,7 +73,7 @@ class LeaseState:
         self.has_scope = False  # a scope is going to end it
         self.min_hold = options.min_hold  # counted from the grant, and 0 once the work has failed
         self.rows: LeaseRows | None = None  # in our table
-        self.commit_fence: Fence | None = None  # the same, if they fence its commits
+        self.commit_fence: CommitFence | None = None  # the same, if they fence its commits
         self._hand_over: tuple[float, str] | None = None
         self._transactions: Sequence[Transaction] = ()
         self._waits_for_verdict = True
@@ -124,7 +124,7 @@ class LeaseState:
     def enter_table(self) -> bool:
         """False if our table remembers a `min_hold`. A fenced lease shuts earlier holders out."""
         if self.options.fenced:
-            self.commit_fence = Fence(self.holds, self.options.fenced)
+            self.commit_fence = CommitFence(self.holds, self.options.fenced)
         self.rows = self.commit_fence or MinHoldMemory(self.holds)
         refused = self.rows.enter()
         for hold in self.holds:

@@ -9,7 +9,7 @@ from typing import Any
 from celery.beat import BeatLazyFunc, SchedulingError
 
 from ..api.tasks.celery import CeleryTask
-from ..api.tasks.requests import Request
+from ..api.tasks.requests import RunRequest
 from ..api.tasks.rules import rules_of
 from .timing import Entry
 
@@ -27,7 +27,7 @@ def sender_of(task: Any, entry: Entry, producer: Any) -> Callable[[], Any] | Non
         kwargs = {name: _evaluated(value) for name, value in (entry.kwargs or {}).items()}
         headers = {**(entry.options.get("headers") or {}), "celery_beat_task": True}
         options = {**entry.options, "headers": headers, "producer": producer}
-        request = Request(CeleryTask(task, **options), args, kwargs)
+        request = RunRequest(CeleryTask(task, **options), args, kwargs)
     except Exception as error:  # its key may need what only a worker has, such as a tenant
         logger.warning(
             "Ticks of %r may pile up, as beat can't name its lock: %r", entry.name, error

@@ -33,12 +33,12 @@ from .transaction import (
     CheckedHook,
     Connection,
     Ending,
-    Holder,
+    GuardedLease,
     Transaction,
     without_autocommit,
 )
 
-FindHolders = Callable[[], Sequence[Holder]]
+FindHolders = Callable[[], Sequence[GuardedLease]]
 
 _WRAPPED = ("close", "commit", "rollback", "savepoint_rollback", "set_autocommit")
 
@@ -47,7 +47,7 @@ _running_hooks_of = context_variable("django_redislock_hooks")
 
 
 def guard_all_connections(holders_in_scope: FindHolders) -> None:
-    def holders_here() -> Sequence[Holder]:
+    def holders_here() -> Sequence[GuardedLease]:
         if committed := _running_hooks_of.get():
             return [*holders_in_scope(), *(one for each in committed for one in each.holders())]
         return holders_in_scope()
@@ -80,13 +80,13 @@ def unguarded_cursor(connection: Connection) -> contextlib.AbstractContextManage
     return guard.unguarded_cursor()
 
 
-def _wait_until_all_are_sure(holders: Sequence[Holder]) -> None:
+def _wait_until_all_are_sure(holders: Sequence[GuardedLease]) -> None:
     """During the wait for one, another that had passed may be lost."""
     while any(holder.allow_write() for holder in holders):
         pass
 
 
-def _raise_if_any_is_lost(holders: Sequence[Holder]) -> None:
+def _raise_if_any_is_lost(holders: Sequence[GuardedLease]) -> None:
     """After a commit. The release can show a loss that nobody here had heard of."""
     for holder in holders:
         holder.raise_if_lost()
@@ -171,7 +171,7 @@ class Guard:
             self._note_autocommit()  # we miss the set_autocommit() that opens the connection
         return execute(sql, params, many, context)
 
-    def _allow_statement(self, holders: Sequence[Holder], sql: object) -> bool:
+    def _allow_statement(self, holders: Sequence[GuardedLease], sql: object) -> bool:
         """Returns whether it needs a transaction of its own, in which to pass the fence."""
         connection, fenced = self.connection, False
         try:
@@ -193,7 +193,7 @@ class Guard:
             raise
         return fenced and connection.autocommit and may_write(sql)
 
-    def _is_in_fenced_transaction(self, holders: Sequence[Holder]) -> bool:
+    def _is_in_fenced_transaction(self, holders: Sequence[GuardedLease]) -> bool:
         return not self.connection.autocommit and (
             self.transaction.is_fenced or any(holder.commit_fence for holder in holders)
         )

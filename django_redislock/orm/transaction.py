@@ -26,7 +26,7 @@ without_autocommit: set[weakref.ref[Any]] = set()
 _keeping: set[weakref.ref[Transaction]] = set()
 
 
-class Holder(Protocol):
+class GuardedLease(Protocol):
     """What a connection asks of a lease."""
 
     holds: Sequence[Hold]
@@ -63,7 +63,7 @@ class CheckedHook(ABC):
 
 
 class _Kept(NamedTuple):
-    holder: Holder
+    holder: GuardedLease
     savepoints: Collection[object]  # rolling back to one of these undoes all its work
 
 
@@ -72,20 +72,20 @@ class Transaction:
         self.connection = connection
         self.kept: list[_Kept] = []
         self.is_fenced = False  # by a lease that it keeps, or has kept
-        self._by_name: dict[tuple[Keeper, str], tuple[Holder, Hold]] = {}
+        self._by_name: dict[tuple[Keeper, str], tuple[GuardedLease, Hold]] = {}
         self._ref = weakref.ref(self, _keeping.discard)
 
-    def holders(self) -> list[Holder]:
+    def holders(self) -> list[GuardedLease]:
         return [kept.holder for kept in self.kept]
 
-    def keep(self, holder: Holder, inside_its_savepoints: bool) -> None:
+    def keep(self, holder: GuardedLease, inside_its_savepoints: bool) -> None:
         savepoints = tuple(self.connection.savepoint_ids) if inside_its_savepoints else ()
         self.kept.append(_Kept(holder, savepoints))
         self._index(holder)
         self.is_fenced = self.is_fenced or bool(holder.commit_fence)
         _keeping.add(self._ref)
 
-    def find(self, keeper: Keeper, names: Collection[str]) -> list[tuple[Holder, Hold]]:
+    def find(self, keeper: Keeper, names: Collection[str]) -> list[tuple[GuardedLease, Hold]]:
         """For each name that it keeps, its hold, and the lease that reserves it for longest."""
         return [found for name in names if (found := self._by_name.get((keeper, name)))]
 
@@ -121,14 +121,14 @@ class Transaction:
             self.is_fenced = False
             _keeping.discard(self._ref)
 
-    def _index(self, holder: Holder) -> None:
+    def _index(self, holder: GuardedLease) -> None:
         for hold in holder.holds:
             earlier, its_hold = self._by_name.get((hold.keeper, hold.name), (holder, None))
             if its_hold is not hold or _reservation(holder) >= _reservation(earlier):
                 self._by_name[hold.keeper, hold.name] = holder, hold
 
 
-def _reservation(holder: Holder) -> tuple[bool, float]:
+def _reservation(holder: GuardedLease) -> tuple[bool, float]:
     return holder.is_handed_over, holder.min_hold
 
 
@@ -151,7 +151,7 @@ def kept_in_any_thread(keeper: Keeper, names: Collection[str]) -> bool:
     return any(transaction.find(keeper, names) for transaction in _all_that_keep())
 
 
-def kept_in_this_thread(keeper: Keeper, names: Collection[str]) -> Iterator[tuple[Holder, Hold]]:
+def kept_in_this_thread(keeper: Keeper, names: Collection[str]) -> Iterator[tuple[GuardedLease, Hold]]:
     """By its open transactions, and by those whose hooks are running."""
     for guard in _guards_of_this_thread():
         for transaction in (*guard.committed, guard.transaction):

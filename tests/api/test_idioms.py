@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import sys
 import time
 
 import dramatiq
@@ -136,6 +137,42 @@ class TestALeaseInsideItsOwnScope:
         with pytest.raises(LockLost), distributed_lock("a") as lease:
             with pytest.raises(LockLost), lease:
                 lose_lease()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="tasks don't count their cancellations")
+def test_a_scope_leaves_a_cancellation_that_is_not_its_own_counted():
+    async def main():
+        with contextlib.suppress(asyncio.CancelledError):
+            async with distributed_lock("a"):
+                asyncio.current_task().cancel()
+                await asyncio.sleep(0)
+        return asyncio.current_task().cancelling()
+
+    assert asyncio.run(main()) == 1
+
+
+@pytest.mark.parametrize("held", ["a", "b"])
+def test_a_list_reenters_the_names_that_are_held_and_takes_the_others(held):
+    with distributed_lock(held):
+        with distributed_lock(["a", "b"]):
+            assert taken() == ["a", "b"]
+        assert taken() == [held]
+
+
+def test_a_lease_is_lost_by_the_clock_while_the_keeper_hangs(monkeypatch):
+    with pytest.raises(LockLost), distributed_lock("a", ttl=60) as lease:
+        keeper = state_of(lease).keeper
+        with keeper.mutex, monkeypatch.context() as patch:
+            assert not lease.lost
+            patch.setattr(keeper, "clock", lambda: time.monotonic() + 61)
+            seen = lease.lost
+    assert seen
+
+
+def test_names_in_two_modes_cannot_be_handed_over():
+    with distributed_lock("a"), distributed_lock(["a", "b"], shared=True) as lease:
+        with pytest.raises(InvalidLock, match="in another mode"):
+            lease.hand_over(within=60)
 
 
 def test_a_lease_has_only_its_documented_members():

@@ -70,6 +70,17 @@ def test_released_is_sent_once_after_the_commit(connect):
     assert heard == ["a"]
 
 
+@pytest.mark.django_db(transaction=True)
+def test_a_loss_between_the_block_and_the_commit_is_signalled(connect):
+    heard = []
+    connect(signals.lock_lost, lambda name, **details: heard.append(name))
+    with pytest.raises(LockLost), transaction.atomic():
+        with distributed_lock("a") as lease:
+            pass
+        lose_lease(lease)
+    assert heard == ["a"]
+
+
 def test_a_receiver_that_exits_does_not_silence_later_losses(connect):
     heard = []
     connect(signals.lock_lost, lambda name, **details: heard.append(name) or sys.exit())

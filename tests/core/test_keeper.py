@@ -46,6 +46,31 @@ def test_check_ins_and_frequent_renewals_do_for_heartbeats(rig):
     assert set(rig.timeouts) == {2, 1.5 / 4}
 
 
+def test_frequent_renewals_do_for_heartbeats_in_a_later_session_too(rig):
+    holder = rig.holder(ttl=1.5)
+    rig.tracker.end_session()
+    rig.run(0.1)
+    assert holder.session.open
+    assert times_of(rig.run(3)) == []
+
+
+def test_a_fault_in_a_round_only_delays_the_next(rig, monkeypatch, caplog):
+    monkeypatch.setattr(rig.keeper, "_round", lambda now: 1 / 0)
+    rig.during_sleep = lambda: setattr(rig.keeper, "stopped", len(rig.sleeps) == 2)
+    rig.close = lambda: None
+    run_blocking(rig.keeper._run())
+    assert rig.sleeps == [0.25, 0.25]
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_review_takes_up_no_more_timers_than_it_can_look_at(rig):
+    for _ in range(2 * STEPS):
+        rig.holder()
+    rig.run(1)
+    rig.schedule.review(START + 15)
+    assert not rig.schedule.changed
+
+
 def test_a_heartbeat_goes_out_however_busy_the_process_is(rig):
     rig.holder()
     for _ in range(25):

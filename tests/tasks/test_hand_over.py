@@ -114,6 +114,11 @@ class TestOnAnyBackend:
             lease.hand_over(within=60)
 
 
+def test_a_token_of_many_names_is_compressed(redislock):
+    names = [f"a-long-name-of-an-order:{n}" for n in range(50)]
+    assert len(distributed_lock(names).acquire().hand_over(within=60)) < len("".join(names))
+
+
 def test_a_token_keeps_its_namespace():
     tenant = ["acme"]
     with fake_locks(NAMESPACE=lambda: tenant[0]):

@@ -320,6 +320,12 @@ class TestRetries:
                 queue.run(first_tries[0])
         assert [message["retries"] for message in queue] == [1, 1]
 
+    def test_a_retry_that_is_due_at_once_adds_nothing_to_its_marks_life(self, queue, define):
+        reindex = define(body=lambda: reindex.retry(countdown=0), expires=60)
+        enqueue_once(reindex, 7)
+        queue.run_next()
+        assert get_lock(MARK).holders[0].expires_in < 60.1
+
     def test_a_request_does_not_wait_for_a_distant_retry(self, queue, define):
         reindex = define(body=lambda: reindex.retry(countdown=3600))
         enqueue_once(reindex, 7)
@@ -433,6 +439,17 @@ def test_a_call_from_the_body_does_not_send_the_message_again(queue, define):
     with held_elsewhere("reindex:8"):
         assert isinstance(queue.run_next(), LockBusy)
     assert not queue
+
+
+@pytest.mark.slow
+def test_the_mark_of_a_sender_that_hangs_is_replaced(queue, define):
+    reindex = define()
+    hanging = Mark(MARK, "reindex", rules_of(reindex.run))
+    hanging.take()
+    for _ in range(2):
+        enqueue_once(reindex, 7)
+    assert (len(queue), get_lock(MARK).holders[0].in_transit) == (1, True)
+    hanging.let_go()
 
 
 def test_a_bound_task_under_other_decorators_retries(queue):

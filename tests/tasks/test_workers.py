@@ -24,7 +24,7 @@ from kombu.exceptions import EncodeError
 
 from django_redislock import distributed_lock, force_release, get_lock, list_locks
 from django_redislock.api.tasks.celery import CeleryTask
-from django_redislock.api.tasks.requests import Request
+from django_redislock.api.tasks.requests import RunRequest
 from django_redislock.backends.messages import TIMEOUT
 from django_redislock.tasks import enqueue_once
 
@@ -290,7 +290,7 @@ def test_an_argument_that_becomes_a_model_keeps_its_name(site):
 def test_a_message_that_ends_in_the_workers_main_process_leaves_no_mark(site, ending):
     with distributed_lock("a"):
         if ending == "expired":
-            Request(CeleryTask(celery_jobs.waits, expires=-1), ["a"], {}).make()
+            RunRequest(CeleryTask(celery_jobs.waits, expires=-1), ["a"], {}).make()
         else:
             enqueue_once(celery_jobs.waits, "a")
             [waiter] = wait_until(lambda: get_lock("a").queue)

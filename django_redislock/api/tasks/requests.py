@@ -15,7 +15,7 @@ from .messages import Args, Kwargs, Note, Task
 from .rules import rules_of
 
 
-class Request:
+class RunRequest:
     """All that it depends on is read at the call, while a transaction can still roll back."""
 
     def __init__(self, task: Task, args: Args, kwargs: Kwargs) -> None:

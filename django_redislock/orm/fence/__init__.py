@@ -3,8 +3,8 @@
 It fences the commits of a lease with `fenced=True`, and remembers a long `min_hold`.
 """
 
-from .commits import Fence
+from .commits import CommitFence
 from .min_hold import MinHoldMemory, forget_min_hold, is_worth_remembering
 from .rows import LeaseRows
 
-__all__ = ["Fence", "LeaseRows", "MinHoldMemory", "forget_min_hold", "is_worth_remembering"]
+__all__ = ["CommitFence", "LeaseRows", "MinHoldMemory", "forget_min_hold", "is_worth_remembering"]

@@ -18,7 +18,7 @@ from .rows import LeaseRows, Refusals, Row, default_database, grouped, open_tabl
 from .table import TABLE, FenceTable, NoTable, ReadOnly
 
 
-class Fence(LeaseRows):
+class CommitFence(LeaseRows):
     def __init__(self, holds: Sequence[Hold], fenced: bool | str) -> None:
         super().__init__(holds)
         self._is_named = isinstance(fenced, str)
@@ -54,9 +54,9 @@ class Fence(LeaseRows):
                 "allow it there."
             ) from error
 
-    def share(self) -> Fence:
+    def share(self) -> CommitFence:
         """For a lease that re-enters this one."""
-        other = Fence(self._holds, self.database)
+        other = CommitFence(self._holds, self.database)
         other._is_named, other._rows = self._is_named, self._rows
         other._use_rows()
         return other
