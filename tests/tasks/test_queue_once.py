@@ -452,6 +452,15 @@ def test_the_mark_of_a_sender_that_hangs_is_replaced(queue, define):
     hanging.let_go()
 
 
+@pytest.mark.parametrize("pk", [6, 8])
+def test_a_message_with_anothers_note_comes_back_under_its_own_mark(queue, define, pk):
+    enqueue_once(define(), 7)
+    queue[0].update(id="another", args=[pk])
+    with held_elsewhere(f"reindex:{pk}"):
+        queue.run_next()
+    assert [lock.name for lock in list_locks()] == [f"reindex:{pk}#queued:reindex"]
+
+
 def test_a_bound_task_under_other_decorators_retries(queue):
     def decorator(function):
         return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
