@@ -151,7 +151,9 @@ def kept_in_any_thread(keeper: Keeper, names: Collection[str]) -> bool:
     return any(transaction.find(keeper, names) for transaction in _all_that_keep())
 
 
-def kept_in_this_thread(keeper: Keeper, names: Collection[str]) -> Iterator[tuple[GuardedLease, Hold]]:
+def kept_in_this_thread(
+    keeper: Keeper, names: Collection[str]
+) -> Iterator[tuple[GuardedLease, Hold]]:
     """By its open transactions, and by those whose hooks are running."""
     for guard in _guards_of_this_thread():
         for transaction in (*guard.committed, guard.transaction):
