@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import inspect
 import statistics
 import time
+from unittest import mock
 
 from tests.support import child_setup  # noqa: F401
 
@@ -33,7 +35,11 @@ write_in_a_transaction = transaction.atomic(write)
 @contextlib.contextmanager
 def plain_django():
     """The connection as it would be without this package."""
-    with default_database(connection.settings_dict) as plain:
+    own_exit = inspect.unwrap(transaction.Atomic.__exit__)
+    with (
+        default_database(connection.settings_dict) as plain,
+        mock.patch.object(transaction.Atomic, "__exit__", own_exit),
+    ):
         plain.redislock_guard = type("NoGuard", (), {"start_afresh": lambda self: None})()
         yield
 
