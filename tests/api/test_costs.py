@@ -237,3 +237,11 @@ def test_questions_to_a_lease_do_not_walk_its_names(warm, monkeypatch):
             with distributed_lock(name) as inner:
                 assert (inner.fence, lease.lost) == (lease.fence, False)
         assert len(looks) < 20 * 1000
+
+
+def test_reentering_names_that_came_to_share_a_fence_takes_no_round_trip(warm, writes):
+    with distributed_lock("a"), distributed_lock(["a", "b"]):
+        writes.clear()
+        with distributed_lock(["a", "b"]):
+            pass
+        assert writes == []

@@ -23,6 +23,7 @@ from django_redislock import (
     LockUnavailable,
     current_lease,
     distributed_lock,
+    force_release,
     get_lock,
     lock_name,
 )
@@ -167,6 +168,16 @@ def test_a_lease_is_lost_by_the_clock_while_the_keeper_hangs(monkeypatch):
             patch.setattr(keeper, "clock", lambda: time.monotonic() + 61)
             seen = lease.lost
     assert seen
+
+
+def test_an_async_body_is_cancelled_as_soon_as_it_is_lost_and_not_at_its_deadline():
+    @distributed_lock("a", ttl=3600)
+    async def job():
+        force_release("a")
+        await asyncio.Event().wait()
+
+    with pytest.raises(LockLost):
+        asyncio.run(asyncio.wait_for(job(), 20))
 
 
 def test_names_in_two_modes_cannot_be_handed_over():
