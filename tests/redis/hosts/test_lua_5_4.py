@@ -35,7 +35,9 @@ def test_every_script_runs(fake, threads, simulation):
         assert not is_free()
         wait_until(lambda: (holder := get_lock("a").holders[0]).renewed_ago < holder.held_for - 0.5)
         lease.check()
+        assert distributed_lock("a").locked()
     fake.command("HSET", "lock:foreign", "a", 1)
     assert get_lock("foreign")
     use_beat(simulation, flush)
-    assert fake.command("SCRIPT", "EXISTS", *by_sha) == [1] * len(by_sha)
+    # The history's scripts are run in the background.
+    wait_until(lambda: fake.command("SCRIPT", "EXISTS", *by_sha) == [1] * len(by_sha))
