@@ -11,6 +11,7 @@ import pytest
 from django_redislock import InvalidLock, LockBusy, LockUnavailable, distributed_lock, get_lock
 from django_redislock.testing import fake_locks, held_elsewhere
 
+from ..support.logs import own_records
 from ..support.servers import free_port
 
 pytestmark = pytest.mark.usefixtures("redislock")
@@ -94,8 +95,8 @@ def run(request):
 def test_skip_does_not_wait_and_logs_the_holder(run, caplog):
     with fake_locks(WAIT=math.inf), held_elsewhere("a"):
         assert run(distributed_lock("a", on_busy="skip"), lambda: "ran") is None
-    assert "Lock 'a' is held by elsewhere on " in caplog.records[-1].getMessage()
-    assert (caplog.records[-1].name, caplog.records[-1].levelname) == (
+    assert "Lock 'a' is held by elsewhere on " in own_records(caplog)[-1].getMessage()
+    assert (own_records(caplog)[-1].name, own_records(caplog)[-1].levelname) == (
         "django_redislock",
         "WARNING",
     )

@@ -12,6 +12,7 @@ from django_celery_beat.models import PeriodicTask
 
 from django_redislock.beat.ticks import list_ticks
 
+from ..support.logs import own_records
 from .rows import add, add_one_off, cron, every, stored
 from .simulation import STOCK
 
@@ -20,7 +21,7 @@ database_only = pytest.mark.parametrize("kind", ["database"])
 
 
 def errors(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.ERROR]
+    return [one.getMessage() for one in own_records(caplog) if one.levelno >= logging.ERROR]
 
 
 def takes_one_argument(beats):

@@ -11,6 +11,7 @@ from django_redislock.core.ports import run_blocking
 from django_redislock.core.schedule import STEPS
 from django_redislock.core.ticket import Ticket
 
+from ..support.logs import own_records
 from ..support.waiting import wait_until
 from .support import FENCE, SHARD, START
 
@@ -264,7 +265,7 @@ def test_a_loss_that_only_a_retried_release_finds_is_logged(rig, caplog, ttl, lo
     rig.released(rig.holder())
     rig.outcomes.append(Reply(rig.subscription, ["gone", "gone"]))
     rig.run(1)
-    errors = [record for record in caplog.records if record.levelno == logging.ERROR]
+    errors = [record for record in own_records(caplog) if record.levelno == logging.ERROR]
     assert len(errors) == 1 + logged
 
 

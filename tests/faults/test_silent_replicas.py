@@ -142,7 +142,11 @@ def test_a_placeholder_is_no_replica(proxy, server):
     assert server.client.info("stats")["total_connections_received"] == 0
 
 
-def test_a_replica_behind_a_placeholder_is_waited_for(proxy, server, replica):
+def test_a_replica_behind_a_placeholder_is_waited_for(proxy, server, replica, monkeypatch):
+    # It is found by its first acknowledgement, which a new replica on a busy machine sends late.
+    monkeypatch.setattr("django_redislock.backends.redis.servers.replicas._PLACEHOLDER_WAIT", 1)
+    server.client.set("in step", 1)
+    wait_until(lambda: replica.client.exists("in step"))
     proxy.answer((b"INFO", b"replication"), PLACEHOLDER)
     assert is_free()
     server.client.config_resetstat()

@@ -101,8 +101,9 @@ def test_taking_over_from_a_dead_holder_is_recorded_and_logged(deployment, holde
     distributed_lock("a", wait=60).acquire().release()
     [event] = wait_until(lambda: events("expired"))
     assert (event.name, event.pid, event.label) == ("a", child.pid, "tests.support.jobs.hold")
-    [warning] = wait_until(lambda: [one for one in caplog.records if "expired" in one.getMessage()])
-    assert (warning.levelname, f"(pid {child.pid})" in warning.getMessage()) == ("WARNING", True)
+    pid = f"(pid {child.pid})"
+    [warning] = wait_until(lambda: [one for one in caplog.records if pid in one.getMessage()])
+    assert (warning.levelname, "expired" in warning.getMessage()) == ("WARNING", True)
 
 
 def test_looking_at_a_dead_holders_lock_does_not_hide_its_end(server, holder):

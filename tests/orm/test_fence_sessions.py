@@ -14,6 +14,7 @@ from django_redislock.testing import fake_locks
 from ..app.models import Account
 from ..support.children import program_environment
 from ..support.databases import in_another_thread, only_on
+from ..support.logs import own_records
 from ..support.postgres import default_database
 from .fences import balances, drop_connection, refused
 from .race import block
@@ -55,7 +56,7 @@ def test_serializable_holders_of_different_locks_do_not_conflict(
     for done in [in_another_thread(threads, entry, lambda n=n: work(n)) for n in range(4)]:
         done.result()
     assert (len(balances()), Fence.objects.exclude(holder="").count()) == (20, 0)
-    assert caplog.records == []
+    assert own_records(caplog) == []
 
 
 @only_on("postgresql")

@@ -18,6 +18,7 @@ from django_redislock.testing import fake_locks
 from ..app.models import Account
 from ..support.children import program_environment
 from ..support.databases import only_on
+from ..support.logs import own_records
 from ..support.postgres import default_database
 from ..support.servers import free_port
 from .fences import balances, drop_connection, renamed
@@ -181,7 +182,7 @@ def test_a_project_without_a_database_or_without_our_app(server, changed, warnin
 class TestWithoutTheTable:
     def assert_it_works_and_logs(self, caplog):
         assert get_lock("a").resting
-        warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+        warnings = [one.message for one in own_records(caplog) if one.levelname == "WARNING"]
         assert warnings
         assert all("min_hold" in message and "'a'" in message for message in warnings)
 

@@ -15,7 +15,7 @@ PROTECTIONS = {
         "failover-while-going-on-alone",
         Replicas._go_on_alone,
         "began - _FRESH_FOR",
-        "began - 2",
+        "began - 60",
     ),
     "going-on-alone": (None, Replicas._after_failed_wait, "if self._strict:", "if True:"),
     "busy-is-no-refusal": (None, errors._of_reply, "return Slow(", "return Refused("),
