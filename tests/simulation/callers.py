@@ -63,11 +63,12 @@ class Caller:
             await self.process.sleep(chance.random() * world.pace)
         world.callers.remove(self)
 
-    async def call(self, names, mode, adopts=(), wait=None):
-        """Returns whether the work began."""
+    async def call(self, names, mode, adopts=(), wait=None, ttl=None):
+        """Returns whether the work began. With a `ttl`, it has no `max_hold` to shorten that."""
         world, chance = self.world, self.chance
-        max_hold = chance.uniform(1, 5) if world.mixed and chance.random() < 0.02 else None
-        terms = Terms(mode, chance.choice(world.ttls), "work", max_hold)
+        is_bounded = world.mixed and not ttl and chance.random() < 0.02
+        max_hold = chance.uniform(1, 5) if is_bounded else None
+        terms = Terms(mode, ttl or chance.choice(world.ttls), "work", max_hold)
         holds = [Hold(self.host.observer, name, terms) for name in names]
         lease = LeaseState(holds, _WITH_MIN_HOLD if chance.random() < 0.01 else _USUAL)
         wait = wait or chance.choice(world.waits)

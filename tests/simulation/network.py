@@ -73,9 +73,11 @@ class Connection:
     async def look_up(self):
         host, process = self.host, self.host.process
         await process.sleep(min(max(host.cut_until - self.clockwork.now, 0), TIMEOUT))
-        await process.sleep(3 * host.latency())
-        found = self.clockwork.now >= host.cut_until and host.primary_by_look_up()
-        await process.sleep(host.latency())
+        there, back = 3 * host.latency(), host.latency()
+        await process.sleep(min(there, TIMEOUT))
+        in_time = self.clockwork.now >= host.cut_until and max(there, back) < TIMEOUT
+        found = in_time and host.primary_by_look_up()
+        await process.sleep(min(back, TIMEOUT))
         [reply] = await self.call([(b"INFO", b"replication")], TIMEOUT)
         if not found or isinstance(reply, LockUnavailable):
             return False

@@ -90,12 +90,14 @@ class Node:
 
     def flush(self):
         self.roll_back(self._lua.table())
+        self.world.safety.saw_forgetting()
 
     def delete(self, key):
         self.state[b"keys"][key] = None
         self._offset_written += 1
         if key == REGISTRY:
             self._forget()
+            self.world.safety.saw_forgetting()
 
     def _forget(self):
         self._forgot = True

@@ -267,7 +267,7 @@ class World:
         self.callers.append(probe)
 
         async def take_everything():
-            outcome.append(await probe.call(NAMES, EXCLUSIVE, wait=self.longest_turn))
+            outcome.append(await probe.call(NAMES, EXCLUSIVE, wait=self.longest_turn, ttl=30))
 
         probe.process.start(take_everything())
         self.clockwork.run(2 * self.longest_turn, until=lambda: outcome)

@@ -98,6 +98,12 @@ class Safety:
             turn.trace_lost |= turn.excuse not in (None, HIDDEN_FAILOVER)
             self._excuse(turn, HIDDEN_FAILOVER, math.inf)
 
+    def saw_forgetting(self):
+        """Only the lack of its ticket could tell one that a hidden failover let another pass."""
+        for overlap in self._overlaps:
+            for turn in overlap:
+                turn.trace_lost |= turn.excuse == HIDDEN_FAILOVER and not turn.outcome
+
     def saw_change_of_server(self):
         for turn in self._history.turns.values():
             turn.trace_lost |= bool(turn.excuse)
@@ -134,10 +140,9 @@ class Safety:
         excused = self._clockwork.now < turn.excused_until
         if fence <= last and not excused and other.excuse != TWO_PRIMARIES:
             raise Violation("fences rise", f"{turn} has {fence}, and {other} had {last}", turn.name)
-        if fence > highest[0][0]:
-            highest[0] = fence, turn
-        if turn.mode == "exclusive":
-            highest[1] = highest[0]
+        for index in range(1 + (turn.mode == "exclusive")):
+            if fence > highest[index][0]:
+                highest[index] = fence, turn
 
     def stops(self, turn):
         """Its work is over, and its release begins."""
@@ -151,7 +156,10 @@ class Safety:
 
     def ends(self, turn, outcome):
         turn.outcome = outcome
-        turn.trace_lost |= self.releasing.pop(turn, None) == {"failure"}
+        seen = self.releasing.pop(turn, ())
+        # A hidden failover leaves no tombstone, so a second try can't tell it from the first.
+        if "failure" in seen and ("answer" not in seen or turn.excuse == HIDDEN_FAILOVER):
+            turn.trace_lost = True
         for overlap in [one for one in self._overlaps if all(t.outcome for t in one)]:
             self._overlaps.remove(overlap)
             self._check_someone_was_told(overlap)
