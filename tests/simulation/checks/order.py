@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from .history import Violation
+from .safety import TWO_PRIMARIES
 
 
 class Order:
@@ -25,7 +26,7 @@ class Order:
             name = self._history.names[id_]
             queue = self._queues[name]
             if after == "holding":
-                if queue and (id_ in queue or not (brings_holders or before == "waiting")):
+                if queue and not self._may_pass(id_, before, brings_holders):
                     granted.append((id_, name, list(queue)))
                 queue.pop(id_, None)
             elif after == "waiting" and before != "expired":
@@ -36,6 +37,13 @@ class Order:
             self._check_it_was_first(
                 id_, name, queue[: queue.index(id_)] if id_ in queue else queue
             )
+
+    def _may_pass(self, id_, before, brings_holders):
+        if id_ not in self._queues[self._history.names[id_]]:
+            return brings_holders or before == "waiting"
+        # It stood in line here, and is put back with a grant from another primary.
+        turn = self._history.turns.get(id_)
+        return brings_holders and turn and turn.excuse == TWO_PRIMARIES
 
     def _check_it_was_first(self, id_, name, earlier):
         for other in earlier:

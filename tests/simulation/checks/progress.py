@@ -18,6 +18,7 @@ LOOK_EVERY = 0.25
 A_FEW = 8  # requests
 WITH_A_LOOK_UP = 4  # round trips of a request, while the replica is silent
 WITHOUT_REPLICA_WITHIN = 5
+REPLICA_WAIT = 1
 # Through any other trouble, a caller gets no error while its wait has time left.
 MAY_END_A_WAIT = (DISCONNECTED, REPLACED)
 
@@ -130,6 +131,8 @@ class Progress:
         troubles = self._history.troubles_of(call.host, since)
         if self._in_first_moment(call, troubles) or self._ttl_is_too_short(call):
             return
+        if self._roll_call_is_too_short(call.host, troubles):
+            return
         harmless = (FORGOT,) if ttl < 10 else (FORGOT, SILENT_REPLICA)
         if all(one.kind in harmless for one in troubles):
             # Such servers have pauses of their own, or may have gone back to an earlier epoch.
@@ -142,6 +145,12 @@ class Progress:
             kinds = ", ".join(one.kind for one in troubles) or "none"
             text = f"{call} lost its lock, and its troubles were: {kinds}"
             raise Violation("a healthy holder keeps its lock", text, call.name)
+
+    def _roll_call_is_too_short(self, host, troubles):
+        """A far holder may have to sit out a WAIT and a look-up before it can put its lock back."""
+        needs = REPLICA_WAIT + 2 * A_FEW * host.round_trip
+        kinds = {one.kind for one in troubles}
+        return {FORGOT, SILENT_REPLICA} <= kinds and max(self._world.config.ttl, GRACE) < needs
 
     def _in_first_moment(self, call, troubles):
         """A waiter's turn begins with a short lease, until Redis has heard from it."""
