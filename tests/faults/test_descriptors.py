@@ -77,6 +77,19 @@ def test_a_connection_that_is_collected_closes_no_number_that_has_moved_on(serve
     assert still_works(theirs)
 
 
+@pytest.mark.parametrize("next_owner", ["a file", "another stream"])
+def test_a_stream_neither_writes_to_nor_closes_what_got_its_number(next_owner, tmp_path):
+    (ours, peer), (other, other_peer) = socket.socketpair(), socket.socketpair()
+    with peer, other, other_peer, (tmp_path / "file").open("w") as file:
+        stream, number, _ = Stream(ours), ours.fileno(), Stream(other)
+        os.dup2((file if next_owner == "a file" else other).fileno(), number)
+        with pytest.raises((redis.ConnectionError, OSError)):
+            stream.send(b"?")
+        stream.detach_if_closed()
+        ours.close()
+        os.close(number)  # which fails if it is closed already
+
+
 def test_a_reply_that_comes_after_the_number_has_moved_on_is_not_believed():
     async def main():
         call = asyncio.create_task(Stream(ours).call(b"?", 1, 20, on_loop=True))

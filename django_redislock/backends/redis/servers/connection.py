@@ -44,12 +44,13 @@ class Connection:
     def open(self) -> None:
         try:
             self._raw.connect()
+            if isinstance(self._raw._sock, socket.socket):  # fakeredis has none
+                self._stream = Stream(self._raw._sock)
         except Exception as error:  # a credential provider may raise anything
             self._raw.disconnect()
             raise errors.sort(error, self.address) from error
         self.is_open = True
-        if isinstance(self._raw._sock, socket.socket):  # fakeredis has none
-            self._stream = Stream(self._raw._sock)
+        if self._stream:
             self.suits_a_loop = sys.platform != "win32"  # whose default loop can't watch a socket
             # Left to itself, a socket that is collected closes its number, whoever has that now.
             weakref.finalize(self, _disconnect, self._raw, self._stream).atexit = False

@@ -5,14 +5,21 @@ daemon, closes all that it inherits, and the objects that owned them close the s
 when they are collected. By then a number may be ours, and it next goes to another connection,
 perhaps to another database of the same Redis. So a stream checks that the descriptor is still its
 socket's before it writes to it, before it believes what it read, and before it closes it.
+
+It knows its socket by a mark: a send timeout of many days, different for each. That option does
+nothing else here, since Python keeps its own timeouts. Reading it takes half the time of `fstat`,
+and gives no other thread the interpreter.
 """
 
 from __future__ import annotations
 
 import asyncio
-import os
+import contextlib
+import functools
+import itertools
 import socket
 import ssl
+import struct
 from typing import Any
 
 import redis
@@ -30,20 +37,28 @@ _CLOSED_BY_OTHERS = "Other code in this process has closed the socket's descript
 _POLLS = 4
 _WATCHES_AFTER_A_MISS = 10
 
+_MARK_OPTION = (socket.SOL_SOCKET, socket.SO_SNDTIMEO)
+_TIMEVAL = struct.Struct("qq")
+_serials = itertools.count()
+
 
 class Stream:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
         self._descriptor = sock.fileno()
-        self._inode = _inode_of(self._descriptor)
+        sock.setsockopt(*_MARK_OPTION, _TIMEVAL.pack(1_000_000 + next(_serials) % 1_000_000, 0))
+        self._read_mark = functools.partial(sock.getsockopt, *_MARK_OPTION, _TIMEVAL.size)
+        self._mark = self._read_mark()
         self._timeout = sock.gettimeout()
         self._watches_due = 0
         self._pushed = b""  # to a subscription, and not yet handed on
 
     def detach_if_closed(self) -> None:
         """After this, closing the socket closes nothing of anybody else's."""
-        if _inode_of(self._descriptor) != self._inode:
-            self._socket.detach()
+        with contextlib.suppress(OSError):  # the descriptor is closed, or is no socket any more
+            if self._read_mark() == self._mark:
+                return
+        self._socket.detach()
 
     def send(self, data: bytes) -> None:
         self._prepare(self._timeout)
@@ -84,7 +99,7 @@ class Stream:
 
     def _prepare(self, seconds: float | None) -> None:
         """For calls that block so long at most."""
-        if self._inode and os.fstat(self._descriptor).st_ino != self._inode:
+        if self._read_mark() != self._mark:
             raise redis.ConnectionError(_CLOSED_BY_OTHERS)
         if seconds != self._timeout:
             self._socket.settimeout(seconds)
@@ -96,7 +111,7 @@ class Stream:
             data = self._socket.recv(_CHUNK, flags)
         except _NOTHING_YET:
             return b""
-        if self._inode and os.fstat(self._descriptor).st_ino != self._inode:
+        if self._read_mark() != self._mark:
             raise redis.ConnectionError(_CLOSED_BY_OTHERS)
         if not data:
             raise redis.ConnectionError("Connection closed by server.")
@@ -112,14 +127,6 @@ class Stream:
             await _readable(self._descriptor, seconds)
             if data := self._receive():
                 return data
-
-
-def _inode_of(descriptor: int) -> int:
-    """0 if it is closed, and on systems where a socket has no inode."""
-    try:
-        return os.fstat(descriptor).st_ino
-    except OSError:
-        return 0
 
 
 async def _readable(descriptor: int, seconds: float) -> None:
