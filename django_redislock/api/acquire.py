@@ -50,9 +50,8 @@ async def acquire(
         names = await port.call_in_orm_thread(in_namespace, names, config)
     started_at = keeper.clock()
     give_up_at = started_at + (config.wait if wait is None else wait)
-    terms = Terms(
-        options.mode, options.ttl or config.ttl, label, options.max_hold, options.stuck_after, key
-    )
+    ttl, skips = options.ttl or config.ttl, options.on_busy == "skip"
+    terms = Terms(options.mode, ttl, label, options.max_hold, options.stuck_after, key, skips)
     state = second_chance = None
     while not state:
         try:

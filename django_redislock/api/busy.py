@@ -65,7 +65,9 @@ class SecondChance:
 
     async def _refusal(self, busy: LockBusy, port: Port) -> LockBusy | None:
         """None while the caller would skip for holders that may all be dead."""
-        if not (self._skips and busy.holder) or _has_succeeded(busy.holder):
+        if not (self._skips and (holder := busy.holder)):
+            return busy
+        if _has_succeeded(holder) or (holder.alive and _has_renewed_lately(holder)):
             return busy
         asked_at = self._clock()
         holders = lock.holders if (lock := await self._inspect(busy, port)) else ()
@@ -93,10 +95,9 @@ class SecondChance:
         """Whether it has succeeded, or has shown that it is alive."""
         if _has_succeeded(holder) or holder.host is None:
             return True
-        # A machine that has lost its power keeps its subscription for minutes, but renews nothing.
         heard_at = holder.heard_at or 0
         alive = holder.alive or heard_at > self._first_heard_at.setdefault(holder.id, heard_at)
-        if alive and (holder.renewed_ago or 0) <= (holder.ttl or 0) / 2:
+        if alive and _has_renewed_lately(holder):
             return True
         expires_in = holder.expires_in or 0
         first_seen = self._first_expiry.setdefault(holder.id, self._clock() + expires_in)
@@ -106,6 +107,11 @@ class SecondChance:
         left = self._dead_until - self._clock()
         too_long = [one.alive is False and (one.expires_in or 0) > left for one in holders]
         return left > 0 and not (too_long and all(too_long))
+
+
+def _has_renewed_lately(holder: HolderInfo) -> bool:
+    """A machine that has lost its power keeps its subscription for minutes, but renews nothing."""
+    return (holder.renewed_ago or 0) <= (holder.ttl or 0) / 2
 
 
 def _has_succeeded(holder: HolderInfo) -> bool:

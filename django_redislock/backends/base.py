@@ -70,8 +70,10 @@ class BaseBackend(ABC):
         return self.observer is observer
 
     @abstractmethod
-    def exchange(self, requests: Sequence[Request], timeout: float = TIMEOUT) -> list[Outcome]:
-        """Carry out requests for one server, each of them atomically."""
+    async def exchange(
+        self, requests: Sequence[Request], timeout: float = TIMEOUT
+    ) -> list[Outcome]:
+        """Carry out requests for one server, each atomically. It blocks, and never suspends."""
 
     @abstractmethod
     def find_names(self, wanted: Callable[[str], bool], quick: bool = False) -> FoundNames:

@@ -16,7 +16,8 @@ class FoundNames(NamedTuple):
     complete: bool  # False if the search for foreign keys was cut short
 
 
-@dataclass(frozen=True)
+# Not frozen, which would add a twentieth to the time of a try at a busy lock.
+@dataclass(unsafe_hash=True)
 class HolderInfo:
     id: str
     host: str | None = None

@@ -41,6 +41,9 @@ class Port(Protocol):
 
     def alarm(self) -> Alarm: ...
 
+    def can_wake_all(self) -> bool:
+        """False if a caller sleeps on another event loop than ours, since that may be blocked."""
+
     def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         """Run a short blocking call. It runs to its end even if the caller is cancelled."""
 
@@ -71,13 +74,16 @@ class _BlockingAlarm:
 
 
 class BlockingPort:
-    async def exchange(
+    def exchange(
         self, backend: BaseBackend, requests: Sequence[Request], timeout: float = TIMEOUT
-    ) -> list[Outcome]:
+    ) -> Awaitable[list[Outcome]]:
         return backend.exchange(requests, timeout)
 
     def alarm(self) -> Alarm:
         return _BlockingAlarm()
+
+    def can_wake_all(self) -> bool:
+        return not _sleepers
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
@@ -99,6 +105,9 @@ class ThreadDriver:
         threads.renew_soon(lambda: run_blocking(job(BLOCKING)))
 
 
+_sleepers: dict[int, int] = {}  # how many callers sleep on each event loop, by its id
+
+
 class _LoopAlarm:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -112,55 +121,92 @@ class _LoopAlarm:
             call_on_loop(rung.get_loop(), settle, rung)
 
     async def wait(self, seconds: float) -> None:
-        timer = self._loop.call_later(seconds, settle, self._rung)
+        loop, timer = id(self._loop), self._loop.call_later(seconds, settle, self._rung)
+        _sleepers[loop] = _sleepers.get(loop, 0) + 1
         try:
             await self._rung
         finally:
             timer.cancel()
+            _sleepers[loop] -= 1
+            if not _sleepers[loop]:
+                del _sleepers[loop]
+
+
+_Waiting = tuple[Sequence[Request], "asyncio.Future[list[Outcome]]"]
 
 
 class _Pipeline:
-    """One loop's requests for one server. Those that come while others are out go together."""
+    """One loop's requests for one server. Those that come while others are out go together.
 
-    LONGEST = 100  # intents in one exchange, so that a socket's buffer takes it whole
+    A crowd's go in several short exchanges at once, so that the loop can work on the replies to one
+    while the server works on the next.
+    """
+
+    LONGEST = 25  # intents in one exchange, unless a single request has more
+    MOST_SENDERS = 4
 
     def __init__(self, key: Hashable, backend: BaseBackend) -> None:
-        self.waiting: list[tuple[Sequence[Request], asyncio.Future[list[Outcome]]]] = []
         self._key = key
         self._backend = backend
+        self._waiting: list[_Waiting] = []
+        self._senders = 1  # the caller that found no pipeline, and sends its own requests
         _pipelines[key] = weakref.ref(self, functools.partial(_forget_pipeline, key))
 
     def send(self, requests: Sequence[Request], timeout: float) -> Awaitable[list[Outcome]]:
-        return self._backend.exchange_on_loop(requests, timeout) or _in_thread(
-            threads.exchange_soon, self._backend.exchange, requests, timeout
+        backend = self._backend
+        return backend.exchange_on_loop(requests, timeout) or _in_thread(
+            threads.exchange_soon, lambda: run_blocking(backend.exchange(requests, timeout))
         )
 
-    def send_the_rest(self, loop: asyncio.AbstractEventLoop) -> None:
-        """In a task of its own, so that no caller's cancellation stops the others' requests."""
-        if self.waiting and not loop.is_closed():
-            loop.create_task(self._run()).add_done_callback(self._end)
-        else:
-            self._end()
+    def send_soon(
+        self, requests: Sequence[Request], loop: asyncio.AbstractEventLoop
+    ) -> Awaitable[list[Outcome]]:
+        self._waiting.append((requests, future := loop.create_future()))
+        if self._senders <= min(len(self._waiting) / self.LONGEST, self.MOST_SENDERS - 1):
+            self._start_sender(loop)
+        return future
 
-    async def _run(self) -> None:
-        while self.waiting:
-            count = size = 0
-            while count < len(self.waiting) and size < self.LONGEST:
-                size += sum(len(request.intents) for request in self.waiting[count][0])
-                count += 1
-            requests = [request for some, _ in self.waiting[:count] for request in some]
-            outcomes = iter(await self.send(requests, TIMEOUT))
-            for some, future in self.waiting[:count]:
+    def sender_has_ended(self, loop: asyncio.AbstractEventLoop, goes_on: bool = True) -> None:
+        self._senders -= 1
+        if self._waiting and goes_on and not loop.is_closed():
+            self._start_sender(loop)
+        elif not self._senders:
+            if (ref := _pipelines.get(self._key)) and ref() is self:
+                del _pipelines[self._key]
+            if self._waiting:
+                _cancel(self._waiting)
+
+    def _start_sender(self, loop: asyncio.AbstractEventLoop) -> None:
+        """A task of its own, so that no caller's cancellation stops the others' requests."""
+        self._senders += 1
+        sender = loop.create_task(self._send_all())
+        sender.add_done_callback(lambda task: self.sender_has_ended(loop, not task.cancelled()))
+
+    async def _send_all(self) -> None:
+        while batch := self._next_batch():
+            try:
+                requests = [request for some, _ in batch for request in some]
+                outcomes = iter(await self.send(requests, TIMEOUT))
+            except BaseException:
+                _cancel(batch)
+                raise
+            for some, future in batch:
                 settle(future, [next(outcomes) for _ in some])
-            del self.waiting[:count]
-        self._end()
 
-    def _end(self, task: object = None) -> None:
-        if (ref := _pipelines.get(self._key)) and ref() is self:
-            del _pipelines[self._key]
-        for some, future in self.waiting:
-            if not future.get_loop().is_closed():
-                settle(future, [NoReply("The request was cancelled.")] * len(some))
+    def _next_batch(self) -> list[_Waiting]:
+        waiting, count, size = self._waiting, 0, 0
+        while count < len(waiting) and size < self.LONGEST:
+            for request in waiting[count][0]:
+                size += len(request.intents)
+            count += 1
+        batch, waiting[:count] = waiting[:count], []
+        return batch
+
+
+def _cancel(batch: list[_Waiting]) -> None:
+    for requests, future in batch:
+        if not future.get_loop().is_closed():
+            settle(future, [NoReply("The request was cancelled.")] * len(requests))
 
 
 # Weak, so that a loop that is closed in mid-exchange leaves nothing here.
@@ -180,17 +226,18 @@ class AsyncPort:
         loop = asyncio.get_running_loop()
         key = (id(loop), backend, backend.server_of(requests[0].shard))
         if (ref := _pipelines.get(key)) and (pipeline := ref()):
-            future: asyncio.Future[list[Outcome]] = loop.create_future()
-            pipeline.waiting.append((requests, future))
-            return await future
+            return await pipeline.send_soon(requests, loop)
         pipeline = _Pipeline(key, backend)
         try:
             return await pipeline.send(requests, timeout)
         finally:
-            pipeline.send_the_rest(loop)
+            pipeline.sender_has_ended(loop)
 
     def alarm(self) -> Alarm:
         return _LoopAlarm()
+
+    def can_wake_all(self) -> bool:
+        return set(_sleepers) <= {id(asyncio.get_running_loop())}
 
     def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         return _in_thread(threads.call_soon, contextvars.copy_context().run, function, *args)

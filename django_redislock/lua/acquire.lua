@@ -1,17 +1,26 @@
 -- Take a lock, or join its queue. Sent again, it finds its own ticket and goes on.
 -- Several locks are taken only if all of them are free, and then share one fence.
 --   KEYS[2..]  each lock's key
---   ARGV[3]    'queue' or 'try', or "<ticket> <proof>" to take over a lock that is in transit
+--   ARGV[3]    'queue', 'try', 'check' to try and ask whether the holder is alive,
+--              or "<ticket> <proof>" to take over a lock that is in transit
 --   ARGV[4..]  each lock's ticket (see parse_intent)
 -- Returns the fence if granted, the news of another epoch (see enter_epoch), or one of:
 --   'queued'
 --   'recovering <who>' queued during a roll call, even if the caller only tries. See awaited.
 --   'again'            queued, and more ended tickets must be removed before it can be granted
 --   'busy <holder>'    "now id record", or nothing if the holder is not one of ours
+--   'alive <holder>'   the same, to 'check', if the holder's process is subscribed here
 --   'apart'            not all of several locks are free, and none was taken
 --   'unsent'           the lock that is to be taken over has not been let go yet, or
 --                      another caller's adoption of it is still provisional
 --   'gone'             there is nothing to take over, or the caller has left already
+
+local function refusal(holder_id, description)
+  local channel = ARGV[3] == 'check'
+    and string.match(ARGV[2], '^%S+ %S+ %S+ %S+ (.*)') .. string.match(holder_id, '^[^-]*')
+  local is_alive = channel and (redis.pcall('PUBSUB', 'NUMSUB', channel)[2] or 0) > 0
+  return (is_alive and 'alive ' or 'busy ') .. description
+end
 
 -- The usual case is the classic lock: nobody else is there, so SET NX decides, and the
 -- records are written whole. The next most usual is a try at a lock that has one holder.
@@ -29,13 +38,13 @@ local function short_cut()
   end
 
   if known[1] then
-    local holder = ARGV[3] == 'try' and #KEYS == 2 and redis.pcall('GET', KEYS[2])
+    local holder = ARGV[3] ~= 'queue' and #KEYS == 2 and redis.pcall('GET', KEYS[2])
     if type(holder) == 'string' then
       local more = redis.call('HMGET', KEYS[1], 'ticket ' .. holder, 'ticket ' .. id, 'origin')
       local expires, renewed = string.match(more[1] or '', '^%S+ exclusive (%S+) %S+ %S+ (%S+)')
       local began = string.match(more[3], '^%S+ %S+ %S+ (%S+)')
       if expires and not more[2] and expires >= now and renewed >= began then
-        return 'busy ' .. now .. ' ' .. holder .. ' ' .. more[1]
+        return refusal(holder, now .. ' ' .. holder .. ' ' .. more[1])
       end
     end
     return
@@ -66,7 +75,7 @@ local function short_cut()
   return fence
 end
 
-local adopting = ARGV[3] ~= 'queue' and ARGV[3] ~= 'try'
+local adopting = ARGV[3] ~= 'queue' and ARGV[3] ~= 'try' and ARGV[3] ~= 'check'
 local quick_result = not adopting and short_cut()
 if quick_result then
   return quick_result
@@ -100,7 +109,7 @@ local function acquire(lock, intent, ticket)
   end
   remove_ticket(lock, ticket)
   local holder = lock.holders > 0 and find_ticket(lock.first)
-  return holder and 'busy ' .. describe_holder(holder) or 'busy'
+  return holder and refusal(holder.id, describe_holder(holder)) or 'busy'
 end
 
 local function acquire_one(key, intent)

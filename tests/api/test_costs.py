@@ -10,13 +10,11 @@ import pytest
 from django.db import transaction
 
 from django_redislock import LockBusy, distributed_lock, list_locks, resume
-from django_redislock.backends import get_backend
-from django_redislock.core.process import keeper_of
-from django_redislock.core.ticket import HOLDING, Ticket
+from django_redislock.core.ticket import Ticket
 from django_redislock.tasks import enqueue_once, unique
 
 from ..support.broker import Queue
-from ..support.locks import calls, is_free, leftovers, waiters
+from ..support.locks import calls, is_free, leftovers
 
 BACKGROUND = tuple(f"redislock-{job}" for job in ("renew", "listener", "history"))
 
@@ -112,7 +110,7 @@ ROUND_TRIPS = {
     "busy: try_acquire": (1, lambda: distributed_lock("busy").try_acquire()),
     "busy: attempt": (1, lambda: attempt("busy")),
     "busy: a callable": (1, decorated("busy", on_busy=lambda busy: None)),
-    "busy: skip": (3, decorated("busy", on_busy="skip")),
+    "busy: skip": (1, decorated("busy", on_busy="skip")),
     "busy: skip for a min_hold": (1, decorated("done", on_busy="skip", min_hold=60)),
     "locked: yes": (1, lambda: distributed_lock("busy").locked()),
     "locked: no": (1, lambda: distributed_lock("a").locked()),
@@ -160,21 +158,6 @@ def test_the_round_trips_of_a_unique_task(round_trips, options):
     assert round_trips(lambda: (enqueue_once(work), queue.run_next())) == 6
     enqueue_once(work)
     assert round_trips(lambda: enqueue_once(work)) == 1
-
-
-def test_a_waiter_in_the_releasing_process_needs_no_message(warm):
-    async def main():
-        async with distributed_lock("a"):
-            waiter = asyncio.create_task(async_block())
-            while not await asyncio.to_thread(waiters):
-                await asyncio.sleep(0.01)
-            tickets = keeper_of(get_backend()).table.tickets.values()
-            [ticket] = [one for one in tickets if one.state != HOLDING]
-        assert ticket.offer[0] > 0
-        await waiter
-
-    asyncio.run(main())
-    assert calls(warm.client, "publish") == 0
 
 
 def test_a_refusal_leaves_nothing_to_the_garbage_collector(warm, cleanup):

@@ -59,8 +59,9 @@ def test_of_two_that_wait_it_out_one_runs(server, spawn, threads):
     assert {one.result() for one in runs} == {None, True}
 
 
-def test_a_live_holder_is_skipped_for_without_a_second_try(server, spawn):
-    start_holder(spawn, options={"ttl": 600})
+@pytest.mark.parametrize("mode", [{}, {"shared": True}])
+def test_a_live_holder_is_skipped_for_on_the_first_reply(server, spawn, mode):
+    start_holder(spawn, options={"ttl": 600, **mode})
     assert run("b") == "ran"
     server.client.config_resetstat()
     assert run() is None
@@ -103,7 +104,9 @@ def test_an_on_busy_function_is_not_kept_waiting(server, spawn):
     assert distributed_lock("a", on_busy=lambda busy: "busy")(lambda: "ran")() == "busy"
 
 
-def test_an_outage_that_begins_while_the_holder_is_looked_at_is_an_outage(server, monkeypatch):
+def test_an_outage_that_begins_while_the_holder_is_looked_at_is_an_outage(
+    server, spawn, monkeypatch
+):
     backend = get_backend()
 
     def kill_and_inspect(names):
@@ -111,6 +114,7 @@ def test_an_outage_that_begins_while_the_holder_is_looked_at_is_an_outage(server
         server.kill()
         return backend.inspect(names)
 
-    with held_elsewhere("a"):
-        monkeypatch.setattr(backend, "inspect", kill_and_inspect)
-        assert run(on_unavailable="run") == "ran"
+    start_holder(spawn).kill()
+    wait_until(lambda: get_lock("a").holders[0].alive is False)
+    monkeypatch.setattr(backend, "inspect", kill_and_inspect)
+    assert run(on_unavailable="run") == "ran"

@@ -11,7 +11,7 @@ from ..support.scripts import Scripts, intent_text
 
 def encoded(intent):
     request = Request("renew", Shard(b"lock:"), Epoch(), [intent], sequence=1)
-    return protocol.command(request, b"", b"", listening=True)[-1]
+    return protocol.command(request, b"", b"", pid=1, listening=True)[-1]
 
 
 @pytest.mark.parametrize("mode", ["exclusive", "shared", "1"])

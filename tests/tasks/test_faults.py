@@ -58,8 +58,8 @@ def test_a_request_waits_to_see_whether_another_is_published(
     sender.recv()
     asked, exchange = threading.Event(), get_backend().exchange
 
-    def note_a_busy_mark(*args):
-        outcomes = exchange(*args)
+    async def note_a_busy_mark(*args):
+        outcomes = await exchange(*args)
         if getattr(outcomes[0], "holder", None):
             asked.set()
         return outcomes

@@ -40,7 +40,9 @@ class DatabaseBackend(BaseBackend):
 
     # Requests.
 
-    def exchange(self, requests: Sequence[Request], timeout: float = TIMEOUT) -> list[Outcome]:
+    async def exchange(
+        self, requests: Sequence[Request], timeout: float = TIMEOUT
+    ) -> list[Outcome]:
         steps = [(request, intent) for request in requests for intent in request.intents]
         for _, intent in steps:
             if intent.state in ("leaving", "resting"):

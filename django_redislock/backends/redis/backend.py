@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 
 from ...conf import Config
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
-from ...utils.coroutines import run_blocking
 from ...utils.text import printable
+from ...utils.threads import yield_cpu
 from ..base import BaseBackend
 from ..history.recorder import History
 from ..info import FoundNames, LockInfo
@@ -61,7 +60,7 @@ class RedisBackend(BaseBackend):
     def neighbours(self, shard: Shard) -> Sequence[Shard]:
         return self.topology.neighbours(shard)
 
-    def exchange(
+    async def exchange(
         self, requests: Sequence[Request], timeout: float = TIMEOUT, importer: Server | None = None
     ) -> list[Outcome]:
         """With the requests' own server, or with a Cluster node that is importing their slot."""
@@ -74,30 +73,30 @@ class RedisBackend(BaseBackend):
                 if monotonic() >= link.presence.good_until:
                     listener.catch_up()
                 if connection.identity is None:
-                    run_blocking(link.greet(connection))
+                    await link.greet(connection)
                     if not link.subscription:
                         listener.catch_up()
                 wire = Asking(connection) if importer else connection
-                outcomes = run_blocking(link.exchange(wire, requests, timeout))
+                outcomes = await link.exchange(wire, requests, timeout)
         except LockUnavailable as error:
             outcomes = [error] * len(requests)
         else:
             if link.handed_over:
                 # Redis writes our reply before the next waiter's message. If it shares a CPU with
-                # us, the lock lies idle until we yield. Under contention, this adds a tenth.
+                # us, the lock lies idle until we yield. That costs a sixth of the grants.
                 link.handed_over = False
-                time.sleep(0.0001)
+                yield_cpu()
         for outcome in outcomes:
             if type(outcome) is not Reply and not importer:
-                return self._follow_failures(requests, outcomes, timeout)
+                return await self._follow_failures(requests, outcomes, timeout)
         return outcomes
 
-    def _follow_failures(
+    async def _follow_failures(
         self, requests: Sequence[Request], outcomes: list[Outcome], timeout: float
     ) -> list[Outcome]:
         for index, outcome in enumerate(outcomes):
             if isinstance(outcome, Asked) and (target := self.topology.server_at(outcome.address)):
-                [outcomes[index]] = self.exchange([requests[index]], timeout, target)
+                [outcomes[index]] = await self.exchange([requests[index]], timeout, target)
         if any(isinstance(outcome, Unreachable) for outcome in outcomes):
             self.topology.refresh(wait=not requests[0].by_keeper)
         return outcomes

@@ -6,6 +6,7 @@ It has no sockets and no threads. Whoever drives it brings the connections.
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Sequence
 
 from ...conf import Config
@@ -55,6 +56,7 @@ class Link:
         self.identity: Identity | None = None
         self.handed_over = False  # the last exchange woke a waiter
         self._config = config
+        self._pid = os.getpid()
         self._address = address
         self._shard_of = shard_of
         self._clock = clock
@@ -163,7 +165,7 @@ class Link:
 
     def hear(self, text: bytes) -> None:
         if message := protocol.message(text, self._latest, self._shard_of):
-            if message.kind == "offer" and (
+            if message.kind in ("offer", "grant") and (
                 self._replicas.needed or self._is_paused(self.identity)
             ):
                 # This grant doesn't count yet. Asking for it waits for the replicas, or the pause.
@@ -180,8 +182,8 @@ class Link:
             process, ttl = self.observer.process, self._config.ttl
             context = protocol.context(min_pause, identity, ttl, process, self.channels)
             self._context = None if min_pause else identity, until, context
-        listening = self.subscription is not None
-        return [protocol.command(one, identity.name, context, listening) for one in requests]
+        server, pid, listening = identity.name, self._pid, self.subscription is not None
+        return [protocol.command(one, server, context, pid, listening) for one in requests]
 
     async def exchange(
         self, wire: Wire, requests: Sequence[Request], timeout: float
@@ -205,7 +207,7 @@ class Link:
             commands.append(_TIME)
         replicas_matter = replicas.needed or now >= replicas.count_at
         try:
-            if replicas_matter and any(one.kind != "unlock" or one.proves for one in requests):
+            if replicas_matter and any(map(_needs_replicas, requests)):
                 results, unacknowledged = await replicas.call(wire, commands, timeout)
             else:
                 results = await wire.call(commands, timeout)
@@ -223,9 +225,9 @@ class Link:
             else:
                 result = protocol.report_expiries(result, request.shard, self._on_expiry)
                 if request.kind == "unlock" and type(result) is bytes:
-                    result, *offers = result.split(b"\n")
-                    for offer in offers:
-                        self.hear(offer)
+                    result, *grants = result.split(b"\n")
+                    for grant in grants:
+                        self.hear(grant)
                 outcomes.append(
                     self._outcome(request, result, identity, subscription, unacknowledged)
                 )
@@ -255,6 +257,11 @@ class Link:
 def _may_be_granted(request: Request) -> bool:
     """An ask that names no epoch only finds one, or begins its roll call."""
     return request.kind == "ask" and request.epoch.id > 0
+
+
+def _needs_replicas(request: Request) -> bool:
+    """One that only finds the epoch must be quick, since a roll call is waiting for its answer."""
+    return request.epoch.id > 0 and (request.kind != "unlock" or request.proves)
 
 
 def _makes_sure(request: Request, result: int | bytes) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import math
-import os
 import socket
 from collections.abc import Callable
 from typing import Any, cast
@@ -41,51 +40,45 @@ def context(
     return b"%d %d %d %b %b" % (*times, process.encode(), channels)
 
 
-def command(request: Request, server: bytes, context: bytes, listening: bool) -> Command:
+def command(request: Request, server: bytes, context: bytes, pid: int, listening: bool) -> Command:
     """One function with few calls, for speed: it runs twice for every lock."""
-    prefix, adopts = request.shard.prefix, request.adopts is not None
+    kind, prefix, intents = request.kind, request.shard.prefix, request.intents
     keys, args = [prefix], [b"%d %b" % (request.epoch.id, server), context]
-    if request.kind == "unlock":
+    if kind == "ask":
+        script = scripts.ACQUIRE
+        if request.adopts:
+            args.append(" ".join(request.adopts).encode())
+        elif request.may_queue:
+            args.append(b"queue")
+        else:
+            args.append(b"check" if intents[0].terms.skips else b"try")
+    elif kind == "unlock":
         script = scripts.UNLOCK
-    elif request.kind == "renew":
+    else:
         script = scripts.RENEW
         args.append(b"%d %d" % (request.seen_fence, request.answers))
         args += map(str.encode, request.witnesses)
-    elif request.adopts:
-        script = scripts.ACQUIRE
-        args.append(" ".join(request.adopts).encode())
-    else:
-        script = scripts.ACQUIRE
-        args.append(b"queue" if request.may_queue else b"try")
-    for intent in request.intents:
+    for intent in intents:
         keys.append(prefix + to_bytes(intent.name))
-        if intent.state != "leaving":
-            layout = _intent_layout(
-                os.getpid(), intent.state, intent.terms, listening, intent.proof, adopts
-            )
-            lease = math.ceil(intent.lease * 1e3) if intent.lease > 0 else 1
-            text = layout % (
-                intent.id.encode(),
-                lease,
-                request.sequence,
-                intent.fence,
-                intent.age * 1e3,
-                intent.restore,
-            )
+        text = intent.id
+        if kind != "unlock":  # as `parse_intent` in records.lua reads it
+            terms, lease = intent.terms, math.ceil(intent.lease * 1e3) if intent.lease > 0 else 1
+            grant = "0 0 0"
+            if intent.fence or intent.restore:
+                grant = f"{intent.fence} {int(intent.age * 1e3)} {int(intent.restore)}"
+            about = _about(pid, terms, listening, intent.proof, request.adopts is not None)
+            text = f"{text} {intent.state} {terms.mode} {lease} {request.sequence} {grant} {about}"
         elif intent.restore or intent.tombstone or not intent.fence:
-            flags = f"{intent.restore:d} {intent.tombstone:d}"
-            text = f"{intent.id} {intent.fence} {flags}".encode()
-        else:
-            text = intent.id.encode()
-        args.append(text)
+            text += f" {intent.fence} {intent.restore:d} {intent.tombstone:d}"
+        args.append(text.encode())
+    if request.waiters_are_awake and kind == "unlock":
+        args.append(b"awake")
     return (b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *args)
 
 
 @functools.lru_cache(maxsize=512)
-def _intent_layout(
-    pid: int, state: str, terms: Terms, listening: bool, proof: str, adopts: bool
-) -> bytes:
-    """As `parse_intent` in records.lua reads it."""
+def _about(pid: int, terms: Terms, listening: bool, proof: str, adopts: bool) -> str:
+    """What a ticket's record says of its caller."""
     about = [socket.gethostname(), pid, terms.label, terms.max_hold, listening]
     if proof:  # records.py reads it as the seventh item, and the scripts as the last
         about += [terms.stuck_after, proof, False, terms.worked_for, proof]
@@ -93,8 +86,7 @@ def _intent_layout(
         about += [terms.stuck_after, None, terms.finishing]
     elif terms.stuck_after is not None:
         about += [terms.stuck_after, None]
-    text = _compact_json(about).replace("%", "%%")
-    return f"%b {state} {terms.mode} %d %d %d %d %d {text}".encode()
+    return _compact_json(about)
 
 
 def report_expiries(result: Any, shard: Shard, on_expiry: OnExpiry) -> Any:
@@ -118,10 +110,10 @@ def reply(request: Request, result: bytes, subscription: Subscription | None) ->
     if request.kind != "ask":
         return Reply(subscription, [_VERDICTS[letter] for letter in result])
     verdict, _, detail = result.partition(b" ")
-    verdicts = (cast(Verdict, verdict.decode()),)
-    if verdict == b"busy" and detail:
-        return Reply(subscription, verdicts, holder=parse_holder(detail, request.epoch.id))
-    return Reply(subscription, verdicts, awaited=awaited(detail))
+    if detail and verdict in (b"busy", b"alive"):
+        holder = parse_holder(detail, request.epoch.id, verdict == b"alive")
+        return Reply(subscription, ("busy",), holder=holder)
+    return Reply(subscription, (cast(Verdict, verdict.decode()),), awaited=awaited(detail))
 
 
 def awaited(text: bytes) -> str:
@@ -159,6 +151,8 @@ def message(
     ticket, *numbers = rest.decode(errors="replace").split(" ")
     if kind == b"offer":
         return Message("offer", subscription, None, ticket, int(numbers[0]), int(numbers[1]))
+    if kind == b"grant":
+        return Message("grant", subscription, None, ticket, int(numbers[0]), int(numbers[1]))
     if kind == b"lost":
         return Message("lost", subscription, None, ticket, int(numbers[0]))
     if kind == b"ask":

@@ -90,10 +90,10 @@ class Record:
         return WaiterInfo(self.id, self.host, self.pid, self.label, self.mode_name, self.age)
 
 
-def parse_holder(detail: bytes, epoch_id: int = 0) -> HolderInfo:
+def parse_holder(detail: bytes, epoch_id: int = 0, is_subscribed: bool = False) -> HolderInfo:
     """From `describe_holder` in holders.lua."""
     now, _, line = detail.decode().partition(" ")
-    return Record.parse(line, int(now)).as_holder(epoch_id=epoch_id)
+    return Record.parse(line, int(now)).as_holder(is_subscribed or None, True, epoch_id)
 
 
 def count_waiters(lock_record: bytes) -> int:
