@@ -19,7 +19,6 @@ from django.test import RequestFactory
 
 from django_redislock import LockBusy, distributed_lock, resume
 from django_redislock.tasks import enqueue_once, unique
-from tests.support.broker import Queue
 
 from .contenders import CACHE_LOCK, OURS, VCACHE, async_lock_maker, lock_maker
 
@@ -195,9 +194,40 @@ def hand_over(contender):
     return {OURS: ours, CACHE_LOCK: theirs}.get(contender)
 
 
+def _tasks(contender, count, turns):
+    lock = async_lock_maker(contender)
+
+    async def task(name):
+        for _ in range(turns):
+            async with lock(name):
+                pass
+
+    async def all_tasks():
+        await asyncio.gather(*(task(f"task:{n}") for n in range(count)))
+
+    return all_tasks
+
+
+row("One async task, 100 turns", locks=100)(functools.partial(_tasks, count=1, turns=100))
+row("50 async tasks, 4 turns each", locks=200)(functools.partial(_tasks, count=50, turns=4))
+
+
+def _celery_queue():
+    """It imports Celery's worker code, which makes each later lock look for a running task."""
+    from tests.support.broker import Queue
+
+    return Queue()
+
+
+@row("with, and Celery's worker code loaded")
+def in_a_worker(contender):
+    _celery_queue()
+    return block(contender)
+
+
 def _queue_once(contender, name, **options):
     """Returns a function that asks for a run, and the queue. A peer uses one lock as the mark."""
-    queue, lock = Queue(), lock_maker(contender, 600)
+    queue, lock = _celery_queue(), lock_maker(contender, 600)
     if contender == OURS:
 
         @queue.task()
@@ -240,24 +270,6 @@ def queue_and_run(contender):
         assert queue.run_next() is None
 
     return None if contender == VCACHE else turn
-
-
-def _tasks(contender, count, turns):
-    lock = async_lock_maker(contender)
-
-    async def task(name):
-        for _ in range(turns):
-            async with lock(name):
-                pass
-
-    async def all_tasks():
-        await asyncio.gather(*(task(f"task:{n}") for n in range(count)))
-
-    return all_tasks
-
-
-row("One async task, 100 turns", locks=100)(functools.partial(_tasks, count=1, turns=100))
-row("50 async tasks, 4 turns each", locks=200)(functools.partial(_tasks, count=50, turns=4))
 
 
 @row("min_hold, on a new name each time")  # last, since its locks stay

@@ -1,4 +1,4 @@
-"""Processes of the previous release and of this one, on one server."""
+"""Processes of an earlier release and of this one, on one server."""
 
 import itertools
 import random
@@ -22,10 +22,10 @@ pytestmark = pytest.mark.slow
 FLUSHES = 30
 
 
-@pytest.fixture
-def spawn_old(cleanup):
+@pytest.fixture(params=["0.2", "0.3"])
+def spawn_old(request, cleanup):
     def spawn_old(function, *args):
-        child = OtherRelease(release("0.2"), function, *args)
+        child = OtherRelease(release(request.param), function, *args)
         cleanup.callback(child.kill)
         return child
 
@@ -126,7 +126,7 @@ def test_each_lists_the_locks_of_the_other(server, spawn, spawn_old):
         new_waiter = spawn(hold, "old", {"wait": 60})
         wait_until(lambda: waiters("new") and waiters("old"))
         ours, theirs = listing(), lister.ask("list")
-    # The previous release takes the history's keys for another program's.
+    # 0.2 takes the history's keys for another program's.
     assert ours == {name: one for name, one in theirs.items() if not name.startswith(HISTORY_NAMES)}
     assert ours.keys() == {"old", "new", "read", "pool", "old resting", "new resting"}
     assert (ours["old"][3][0][0], ours["old"][4]) == (old.grant["id"], [new_waiter.pid])

@@ -100,7 +100,7 @@ class OtherRelease(Child):
 
 def run_alone(descriptor):
     parent = Connection(descriptor)
-    settings.configure(**parent.recv())
+    settings.configure(**parent.recv(), USE_I18N=False)
     function, args = parent.recv()
     parent.send(sys.modules["django_redislock"].__file__)
     _report(parent, function, args)
