@@ -24,7 +24,7 @@ from django_redislock.cluster import ClusterConnectionFactory
 
 from ..support.contention import Contention, assert_one_at_a_time
 from ..support.deployments import FAST_SYNC, Cluster, SentinelSet, await_replicas, start_replica
-from ..support.jobs import GO_ON, STALL, hold, start_holder
+from ..support.jobs import GO_ON, STALL, hold, stall, start_holder
 from ..support.locks import MODES, is_free, leftovers, waiters
 from ..support.servers import free_port, require
 from ..support.waiting import wait_until
@@ -266,6 +266,17 @@ class TestSentinel:
         assert [grabber.ask() for grabber in grabbers] == [[], [], []]
 
 
+def take_after_idleness_and_stall(parent, on_loop):
+    lock = distributed_lock("a")
+    lock.acquire().release()
+    parent.send("idle")
+    parent.recv()
+    with asyncio.run(lock.aacquire()) if on_loop else lock.acquire():
+        stall(parent)
+        parent.recv(), parent.recv()
+    return "released"
+
+
 class TestCluster:
     @pytest.fixture
     def cluster(self, start_redis, use_redis):
@@ -333,6 +344,36 @@ class TestCluster:
         assert not is_free()
         holder.send()
         assert holder.recv() == "released"
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("on_loop", [False, True], ids=["sync", "async"])
+    def test_so_too_for_a_process_that_was_idle_and_stalls_at_once(
+        self, cluster, spawn, threads, on_loop
+    ):
+        holder = spawn(take_after_idleness_and_stall, on_loop)
+        holder.recv()
+        for node in cluster.primaries():
+            wait_until(lambda: node.client.pubsub_channels("lock:*:idle"))  # noqa: B023
+        assert holder.ask() == "stalled"
+        source, slot = cluster.find("a")
+        target = next(node for node in cluster.primaries() if node is not source)
+        cluster.move_slot(slot, source, target)
+        cache.clear()
+        contender = threads.submit(is_free)
+        registry = get_backend().shard_of("a").prefix
+        wait_until(lambda: contender.done() or target.client.hget(registry, "awaited"))
+        holder.send()
+        assert contender.result(20) is False
+        assert holder.ask() == "released"
+
+    @pytest.mark.slow
+    def test_a_node_that_hangs_does_not_stop_a_process_that_was_idle(self, cluster):
+        with distributed_lock("a"):
+            ours, _ = cluster.find("a")
+        hung = next(node for node in cluster.primaries() if node is not ours)
+        wait_until(lambda: hung.client.pubsub_channels("lock:*:idle"))
+        hung.freeze()
+        assert is_free()
 
     @pytest.mark.slow
     def test_a_frozen_process_costs_one_pause_for_each_node(self, cluster, settings, spawn):

@@ -34,7 +34,7 @@ class Listener:
         self._subscriber: Subscriber | None = None
         self._refuses_changes: str | None = None  # the run_id of a server that does
         self._alarm = ThreadAlarm()
-        self._callers: collections.deque[ThreadAlarm] = collections.deque()  # in `catch_up`
+        self._callers: collections.deque[ThreadAlarm] = collections.deque()  # of `join_soon`
         self.thread = Daemon("listener", self._run)
 
     def catch_up(self) -> None:
@@ -43,12 +43,17 @@ class Listener:
         self.thread.start()
         if link.refused or self._server.closed:
             return
-        link.presence.used_at = monotonic()
-        self._callers.append(caller := ThreadAlarm())
-        self._alarm.ring()
+        caller = self.join_soon()
         if not link.is_counted():
             caller.wait(TIMEOUT)
         link.require_presence()
+
+    def join_soon(self) -> ThreadAlarm:
+        """The alarm rings once a roll call would count this process, or an attempt has failed."""
+        self.link.presence.used_at = monotonic()
+        self._callers.append(caller := ThreadAlarm())
+        self._alarm.ring()
+        return caller
 
     def hang_up(self) -> None:
         self.link.unsubscribed()

@@ -47,6 +47,7 @@ class ClusterPrimaries(DiscoveredServers):
     """A lock must share a slot with its registry, so names are dealt into tagged buckets."""
 
     search_every = 5.0
+    locks_move = True
 
     def __init__(self, prefix: str, connect: Callable[[], RedisCluster]) -> None:
         # The first pair of braces decides the slot, so ours must come first.

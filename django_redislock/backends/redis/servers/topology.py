@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class Topology:
+    locks_move = False  # whether a lock that is held can go from one primary to another
+
     def __init__(self, prefix: str, shards: list[Shard]) -> None:
         self.common_prefix = to_bytes(prefix)
         self.shards = shards
