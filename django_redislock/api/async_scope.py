@@ -10,8 +10,8 @@ from contextvars import Context, ContextVar
 from typing import Any
 
 from ..core.hold import Hold
-from ..core.ports import call_on_loop
 from ..utils.clock import monotonic
+from ..utils.coroutines import call_on_loop
 from .endings import abandon, can_end_on_loop, end_in_orm_thread, end_on_loop
 from .scope import Scope, first_open, innermost
 from .state import LeaseState

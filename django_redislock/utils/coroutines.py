@@ -1,7 +1,8 @@
 """Code that serves sync and async callers is a coroutine, which for sync ones never suspends."""
 
 import asyncio
-from collections.abc import Coroutine
+import contextlib
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,3 +25,28 @@ def settle(
         future.set_result(result)
     else:
         future.set_exception(error)
+
+
+def call_on_loop(loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *args: Any) -> None:
+    if asyncio._get_running_loop() is loop and asyncio.current_task(loop):
+        loop.call_soon(function, *args)  # the loop is awake, and waking it takes system calls
+    else:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is waiting
+            loop.call_soon_threadsafe(function, *args)
+
+
+def in_thread(
+    submit: Callable[[Callable[[], None]], None], function: Callable[..., Any], *args: Any
+) -> asyncio.Future[Any]:
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+
+    def run() -> None:
+        try:
+            outcome: tuple[Any, Any] = (function(*args), None)
+        except BaseException as error:
+            outcome = (None, error)
+        call_on_loop(loop, settle, future, *outcome)
+
+    submit(run)
+    return future

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from django_redislock.backends.messages import Epoch, NoReply, Request
-from django_redislock.core import ports
+from django_redislock.core import pipeline
 from django_redislock.core.ports import ASYNC
 
 from .support import SHARD
@@ -56,7 +56,7 @@ def test_a_crowd_has_a_few_short_exchanges_out_and_each_gets_its_own_outcome(cou
         assert backend.sizes() == sizes
         await backend.answer_all()
         assert [caller.result() for caller in callers] == [[number] for number in range(count)]
-        assert not any(backend in key for key in ports._pipelines)
+        assert not any(backend in key for key in pipeline._pipelines)
 
     asyncio.run(main())
 
@@ -81,6 +81,6 @@ def test_nobody_waits_for_ever_if_all_senders_are_cancelled():
             sender.cancel()
         await settle_down()
         assert all(isinstance(caller.result()[0], NoReply) for caller in others)
-        assert not any(backend in key for key in ports._pipelines)
+        assert not any(backend in key for key in pipeline._pipelines)
 
     asyncio.run(main())

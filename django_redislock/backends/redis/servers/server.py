@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ....exceptions import LockUnavailable
+from ....utils.coroutines import in_thread
 from ....utils.text import to_bytes
 from ....utils.threads import exchange_soon
 from ...messages import TIMEOUT, Unreachable
@@ -111,7 +110,9 @@ class ServerConnection(PooledConnection):
         self._server.recognize(self)
 
     async def look_up(self) -> bool:
-        found = await _in_thread(self._server.look_up) if self.on_loop else self._server.look_up()
+        # Not in the loop's own executor, which application code can fill.
+        look_up = self._server.look_up
+        found = await in_thread(exchange_soon, look_up) if self.on_loop else look_up()
         [reply] = await self.call([REPLICATION], TIMEOUT)
         if not found or isinstance(reply, LockUnavailable):
             return False
@@ -120,21 +121,6 @@ class ServerConnection(PooledConnection):
         if not same or found.get("role") == "slave":
             raise Demoted(f"The primary at {self.address} is no longer the one that we talk to.")
         return True
-
-
-def _in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
-    """Not the loop's own executor, which application code can fill."""
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    exchange_soon(run)
-    return asyncio.wrap_future(future)
 
 
 def try_twice(request: Callable[[], T]) -> T:
