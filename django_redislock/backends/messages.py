@@ -111,8 +111,6 @@ class Request:
     adopts: tuple[str, str] | None = None  # the id and the proof of a ticket to take over
     # Of an unlock. With this, its verdict is all that shows that the lock was never lost.
     proves: bool = False
-    # Of an unlock too. This process has waiters, and each would wake at once for a whole lease.
-    waiters_are_awake: bool = False
     # Of a heartbeat, which is a renewal with no intents.
     witnesses: Sequence[str] = ()  # the ids of holders that the store must still have
     answers: bool = False  # all the tickets that this process still wants are in this epoch
@@ -204,7 +202,6 @@ class Message(NamedTuple):
         "roll",  # an epoch has begun, or may have if `number` is 0
         "open",  # its roll call has ended
         "offer",  # a waiter has been granted the fence `number`, after its request `sequence`
-        "grant",  # the same, with its whole lease and not just `OFFER_LEASE`
         "ask",  # a waiter should ask again
         "lost",  # the grant with the fence `number` was revoked
         "adopted",  # a resting ticket was taken over

@@ -287,9 +287,6 @@ async def _report(
             requests = keeper.table.requests_for(keeper.clock(), run)
         if requests:
             sent = True
-            if run[0].tracker.alarms and port.can_wake_all():
-                for request in requests:
-                    request.waiters_are_awake = True
             for index, outcome in enumerate(await port.exchange(keeper.backend, requests, timeout)):
                 keeper.apply(requests[index], outcome)
                 if isinstance(outcome, LockUnavailable):

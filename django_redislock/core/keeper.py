@@ -83,7 +83,7 @@ class Keeper:
     def hear(self, message: Message) -> None:
         with self.mutex:
             self.table.hear(message)
-        if message.kind not in ("offer", "grant"):
+        if message.kind != "offer":
             self.wake()
 
     def wake(self, at: float = 0) -> None:

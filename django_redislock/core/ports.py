@@ -41,9 +41,6 @@ class Port(Protocol):
 
     def alarm(self) -> Alarm: ...
 
-    def can_wake_all(self) -> bool:
-        """False if a caller sleeps on another event loop than ours, since that may be blocked."""
-
     def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         """Run a short blocking call. It runs to its end even if the caller is cancelled."""
 
@@ -82,9 +79,6 @@ class BlockingPort:
     def alarm(self) -> Alarm:
         return _BlockingAlarm()
 
-    def can_wake_all(self) -> bool:
-        return not _sleepers
-
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
 
@@ -105,9 +99,6 @@ class ThreadDriver:
         threads.renew_soon(lambda: run_blocking(job(BLOCKING)))
 
 
-_sleepers: dict[int, int] = {}  # how many callers sleep on each event loop, by its id
-
-
 class _LoopAlarm:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -121,15 +112,11 @@ class _LoopAlarm:
             call_on_loop(rung.get_loop(), settle, rung)
 
     async def wait(self, seconds: float) -> None:
-        loop, timer = id(self._loop), self._loop.call_later(seconds, settle, self._rung)
-        _sleepers[loop] = _sleepers.get(loop, 0) + 1
+        timer = self._loop.call_later(seconds, settle, self._rung)
         try:
             await self._rung
         finally:
             timer.cancel()
-            _sleepers[loop] -= 1
-            if not _sleepers[loop]:
-                del _sleepers[loop]
 
 
 class AsyncPort:
@@ -140,9 +127,6 @@ class AsyncPort:
 
     def alarm(self) -> Alarm:
         return _LoopAlarm()
-
-    def can_wake_all(self) -> bool:
-        return set(_sleepers) <= {id(asyncio.get_running_loop())}
 
     def call(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         return in_thread(threads.call_soon, contextvars.copy_context().run, function, *args)

@@ -9,11 +9,9 @@ This module has no clock, no I/O and no mutex. The keeper brings those.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 
 from ..backends.messages import (
-    OFFER_LEASE,
     PAUSED,
     Down,
     Intent,
@@ -227,9 +225,8 @@ class TicketTable:
     def hear(self, message: Message) -> None:
         kind, subscription = message.kind, message.subscription
         if ticket := self.tickets.get(message.ticket):
-            if kind in ("offer", "grant"):
-                lease = OFFER_LEASE if kind == "offer" else math.inf
-                ticket.offered(message.number, message.sequence, lease)
+            if kind == "offer":
+                ticket.offered(message.number, message.sequence)
             elif kind == "ask":
                 ticket.should_ask()
             elif kind == "lost":

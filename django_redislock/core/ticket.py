@@ -113,8 +113,7 @@ class Ticket:
     wanted_fence: int = 0  # the highest of the names that it was taken with
     revoked_fence: int = -1  # the news can come before the grant does
     sequence: int = 0  # of the last request that found it in line
-    # The fence that was offered, the sequence that it answers, and its longest lease.
-    offer: tuple[int, int, float] = (0, 0, 0)
+    offer: tuple[int, int] = (0, 0)  # the fence that was offered, and the sequence that it answers
 
     was_kept_out: bool = False  # for statistics: it has waited for a holder, not just a roll call
 
@@ -327,16 +326,16 @@ class Ticket:
 
     # Events: messages and the clock.
 
-    def offered(self, fence: int, sequence: int, lease: float = OFFER_LEASE) -> None:
+    def offered(self, fence: int, sequence: int) -> None:
         if self.state in UNGRANTED:
-            self.offer = (fence, sequence, lease)
+            self.offer = (fence, sequence)
             self._move("offered")
             self._wake_callers()
 
     def accept_offer(self, now: float) -> bool:
-        """Start on the message alone. A lease that is short must then be claimed in full."""
-        fence, sequence, lease = self.offer
-        promised = _end_of(min(self.ttl, lease), self.asked_at)
+        """Start on the message alone. The store keeps the lock only until it hears from us."""
+        fence, sequence = self.offer
+        promised = _end_of(min(self.ttl, OFFER_LEASE), self.asked_at)
         # An offer from before the last reply may belong to a queue that is gone.
         if not (self.state == OFFERED and sequence >= self.sequence > 0 and now < promised):
             return False

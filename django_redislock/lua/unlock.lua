@@ -4,11 +4,9 @@
 --   ARGV[3..]  each ticket's id, or "<id> <fence> <restore> <tombstone>". `fence` is 0 if the
 --              caller never saw a grant, `restore` is as in parse_intent, and `tombstone` is 1
 --              if a request for the ticket may still be on its way.
---   then       'awake', if no waiter of the caller's own process is frozen. These then get their
---              whole leases at once, and the caller tells them.
 -- Returns 1 if all were freed, 2 if a waiter was offered one too, the news of another epoch
 -- (see enter_epoch), or a character for each: 'f' freed, 'r' revoked before, '0' not held.
--- Each grant to such a waiter follows on a new line, as "grant <id> <fence> <sequence>".
+-- Offers to waiters in the caller's own process follow those characters, each on a new line.
 
 -- The usual case is the classic lock: the key is ours, and ours is the only ticket.
 local function short_cut()
@@ -64,9 +62,20 @@ local function unlock(key, text)
   return held and 'f' or has_tombstone('revoked', id) and 'r' or '0'
 end
 
--- A grant in the reply spares the process a message, a switch of threads and a claim. If the
--- reply is lost, the waiter finds its grant when it next checks in.
-own_grants = ARGV[#KEYS + 2] and {}
+-- The caller passes these on, which spares its process a message and a switch of threads.
+-- If the reply is lost, the waiter finds its grant when it next checks in.
+local function take_own_offers()
+  local own, others = '', {}
+  for _, message in ipairs(outbox) do
+    if message[1] == CHANNELS .. PROCESS and string.find(message[2], '^offer ') then
+      own = own .. '\n' .. message[2]
+    else
+      others[#others + 1] = message
+    end
+  end
+  outbox = others
+  return own
+end
 
 work_even_if_memory_is_full()
 prefetch({'lock ' .. KEYS[2], 'ticket ' .. string.match(ARGV[3], '^%S+'), unpack(EPOCH_FIELDS)})
@@ -78,7 +87,7 @@ local verdicts = ''
 for i = 2, #KEYS do
   verdicts = verdicts .. unlock(KEYS[i], ARGV[i + 1])
 end
-verdicts = verdicts .. table.concat(own_grants or {})
+verdicts = verdicts .. take_own_offers()
 changed.touched = string.format('%d', now)  -- always a write, for replicas to acknowledge
 commit()
 return with_expiries(string.find(verdicts, '[^f]') and verdicts or offers > 0 and 2 or 1)

@@ -146,9 +146,6 @@ class Rig:
         verdict = "freed" if request.kind == "unlock" else "stands"
         return Reply(self.subscription, [verdict] * len(request.intents))
 
-    def can_wake_all(self):
-        return True
-
     def alarm(self):
         rung = []
 

@@ -1,7 +1,5 @@
 """Which requests the table of tickets makes, and what it does with replies and messages."""
 
-import math
-
 import pytest
 
 from django_redislock.backends.messages import (
@@ -148,19 +146,13 @@ def test_each_verdict_in_a_renewal_goes_to_its_own_ticket(rig):
 
 
 @pytest.mark.parametrize(
-    ("kind", "state", "offer"),
-    [
-        ("offer", "offered", (FENCE, 7, 3)),
-        ("grant", "offered", (FENCE, 7, math.inf)),
-        ("ask", "retrying", (0, 0, 0)),
-        ("adopted", "ended", (0, 0, 0)),
-    ],
+    ("kind", "state"), [("offer", "offered"), ("ask", "retrying"), ("adopted", "ended")]
 )
-def test_a_message_goes_to_its_own_ticket(rig, kind, state, offer):
+def test_a_message_goes_to_its_own_ticket(rig, kind, state):
     ticket, other = rig.waiter(), rig.waiter()
     rig.hear(kind, ticket, FENCE, 7)
     assert (ticket.state, other.state) == (state, "queued")
-    assert ticket.offer == offer
+    assert ticket.offer == ((FENCE, 7) if kind == "offer" else (0, 0))
     assert (ticket.id in rig.table.tickets) is (state != "ended")
 
 

@@ -172,9 +172,6 @@ class Process:
     def alarm(self):
         return Alarm(self)
 
-    def can_wake_all(self):
-        return self.chance.random() < 0.8  # at times, some sleep on an event loop
-
     def once(self, run):
         self.start(run())
         return lambda: None

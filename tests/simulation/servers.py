@@ -218,7 +218,12 @@ class Node:
                     changes.append(text.decode().split())
             brings_holders = script is scripts.RENEW or b" proof-" in b"".join(command)
             self._order.saw(sorted(changes), brings_holders)
-        return _from_lua(result)
+        reply = _from_lua(result)
+        if script is scripts.UNLOCK:  # an offer to the caller's own process is in the reply
+            text = reply[1] if isinstance(reply, list) else reply
+            for offer in text.split(b"\n")[1:] if isinstance(text, bytes) else ():
+                self.world.progress.saw_offer(self, offer.split()[1].decode())
+        return reply
 
     def _publish(self, channel, text):
         world, (kind, subject, *_) = self.world, text.split()

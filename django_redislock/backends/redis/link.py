@@ -165,7 +165,7 @@ class Link:
 
     def hear(self, text: bytes) -> None:
         if message := protocol.message(text, self._latest, self._shard_of):
-            if message.kind in ("offer", "grant") and (
+            if message.kind == "offer" and (
                 self._replicas.needed or self._is_paused(self.identity)
             ):
                 # This grant doesn't count yet. Asking for it waits for the replicas, or the pause.
@@ -225,9 +225,9 @@ class Link:
             else:
                 result = protocol.report_expiries(result, request.shard, self._on_expiry)
                 if request.kind == "unlock" and type(result) is bytes:
-                    result, *grants = result.split(b"\n")
-                    for grant in grants:
-                        self.hear(grant)
+                    result, *offers = result.split(b"\n")
+                    for offer in offers:
+                        self.hear(offer)
                 outcomes.append(
                     self._outcome(request, result, identity, subscription, unacknowledged)
                 )

@@ -71,8 +71,6 @@ def command(request: Request, server: bytes, context: bytes, pid: int, listening
         elif intent.restore or intent.tombstone or not intent.fence:
             text += f" {intent.fence} {intent.restore:d} {intent.tombstone:d}"
         args.append(text.encode())
-    if request.waiters_are_awake and kind == "unlock":
-        args.append(b"awake")
     return (b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *args)
 
 
@@ -151,8 +149,6 @@ def message(
     ticket, *numbers = rest.decode(errors="replace").split(" ")
     if kind == b"offer":
         return Message("offer", subscription, None, ticket, int(numbers[0]), int(numbers[1]))
-    if kind == b"grant":
-        return Message("grant", subscription, None, ticket, int(numbers[0]), int(numbers[1]))
     if kind == b"lost":
         return Message("lost", subscription, None, ticket, int(numbers[0]))
     if kind == b"ask":

@@ -4,8 +4,6 @@ local WAITER_LEASE_MS = 2000
 local OFFER_LEASE_MS = 3000  -- as in backends/messages.py
 
 local offers = 0
--- A list, if the caller passes grants on to its own process's waiters (see unlock.lua).
-local own_grants
 
 -- The clock keeps fences rising when the last one is lost with the registry.
 local function next_fence()
@@ -17,17 +15,13 @@ end
 -- One whose process listens starts work on the message alone.
 local function offer(lock, ticket)
   local process = process_of(ticket)
-  local details = ticket.id .. ' ' .. ticket.fence .. ' ' .. ticket.sequence
-  if count_subscribers(process) == 0 then
+  if count_subscribers(process) > 0 then
+    hold_until(lock, ticket, now + math.min(tonumber(ticket.ttl), OFFER_LEASE_MS))
+    publish(process, 'offer ' .. ticket.id .. ' ' .. ticket.fence .. ' ' .. ticket.sequence)
+    offers = offers + 1
+  else
     hold_until(lock, ticket, math.min(ticket.expires, now + ticket.ttl))
     publish(process, 'ask ' .. ticket.id)
-  elseif own_grants and process == PROCESS then
-    hold_until(lock, ticket, now + ticket.ttl)
-    own_grants[#own_grants + 1] = '\ngrant ' .. details
-  else
-    hold_until(lock, ticket, now + math.min(tonumber(ticket.ttl), OFFER_LEASE_MS))
-    publish(process, 'offer ' .. details)
-    offers = offers + 1
   end
 end
 

@@ -11,12 +11,6 @@ PROTECTIONS = {
         "before = after == NONE and lock.last or find_ticket(after).before "
         "lock.next_up = NONE",
     ),
-    "own-grant-is-whole": (
-        None,
-        LUA,
-        "now + ticket.ttl)\n    own_grants",
-        "now + OFFER_LEASE_MS)\n    own_grants",
-    ),
     "one-limit-at-a-time": (
         "deploy-with-another-limit",
         LUA,
