@@ -132,7 +132,7 @@ def call_soon(call: Callable[[], object]) -> None:
 
 
 def exchange_soon(call: Callable[[], object]) -> None:
-    """Make an event loop's round trip. Each server that hangs takes up one thread for it."""
+    """Make an event loop's round trip. Each server that hangs takes up a few threads."""
     _pool("exchange", 64).submit(call)
 
 

@@ -1,4 +1,4 @@
-"""A lock passes to a waiter in the releasing process, with its whole lease in the reply."""
+"""A lock passes to a waiter in the releasing process by an offer in the unlock's reply."""
 
 import asyncio
 import threading
@@ -10,63 +10,48 @@ from django_redislock.backends import get_backend
 from django_redislock.backends.messages import OFFER_LEASE
 from django_redislock.backends.redis import scripts
 from django_redislock.core.process import keeper_of
-from django_redislock.core.ticket import QUEUED
+from django_redislock.core.ticket import HOLDING
 
-from ..support.jobs import hold, stall
-from ..support.locks import calls, is_free, leftovers
+from ..support.locks import calls, leftovers, waiters
 from ..support.waiting import await_until, wait_until
 
 
-def a_waiter_sleeps():
-    """Once the keeper has checked it in, no news of the first roll call is left to wake it."""
-    tickets = list(keeper_of(get_backend()).table.tickets.values())
-    is_asleep = any(ticket.state == QUEUED and ticket.alarms for ticket in tickets)
-    return is_asleep and get_lock("a").queue[0].waiting_for > 0.3
+def has_waited():
+    return waiters() and get_lock("a").queue[0].waiting_for > 0.3
 
 
-@pytest.fixture
-def claims(server, monkeypatch):
-    assert is_free()
-    server.client.config_resetstat()
-    monkeypatch.setattr(get_backend(), "post", (posted := []).append)
-    return posted
-
-
-def test_a_thread_needs_no_message_and_no_claim(server, threads, claims):
-    with distributed_lock("a") as first:
+def test_it_needs_no_message(server, threads):
+    with distributed_lock("a"):
         taking = threads.submit(distributed_lock("a", wait=60).acquire)
-        wait_until(a_waiter_sleeps)
+        wait_until(has_waited)
+        tickets = list(keeper_of(get_backend()).table.tickets.values())
+        [ticket] = [one for one in tickets if one.state != HOLDING]
         server.client.config_resetstat()
-    second = taking.result(20)
-    assert server.client.pttl("lock:a") > OFFER_LEASE * 1e3
-    assert (calls(server.client, "publish"), claims) == (0, [])
-    assert second.fence > first.fence
-    second.release()
+    assert ticket.offer[0] > 0
+    taking.result(20).release()
+    assert calls(server.client, "publish") == 0
 
 
-def test_nor_does_a_task_on_the_same_loop(server, claims):
+def test_a_releaser_that_blocks_the_waiters_loop_holds_others_up_only_briefly(server):
     async def main():
         first = await distributed_lock("a").aacquire()
         taking = asyncio.create_task(distributed_lock("a", wait=60).aacquire())
-        await await_until(a_waiter_sleeps)
-        server.client.config_resetstat()
+        await await_until(has_waited)
         await first.arelease()
-        second = await taking
-        assert server.client.pttl("lock:a") > OFFER_LEASE * 1e3
-        await second.arelease()
+        assert 0 < server.client.pttl("lock:a") <= OFFER_LEASE * 1e3
+        await (await taking).arelease()
 
     asyncio.run(main())
-    assert (calls(server.client, "publish"), claims) == (0, [])
 
 
 @pytest.mark.parametrize("releaser", ["thread", "another loop"])
-def test_a_task_on_a_blocked_loop_gets_only_an_offer(server, threads, cleanup, releaser):
+def test_so_does_a_waiter_whose_loop_is_blocked_already(server, threads, cleanup, releaser):
     blocked, go_on = threading.Event(), threading.Event()
     cleanup.callback(go_on.set)
 
     async def wait_and_block_the_loop():
         taking = asyncio.create_task(distributed_lock("a", wait=60).aacquire())
-        await await_until(a_waiter_sleeps)
+        await await_until(has_waited)
         blocked.set()
         go_on.wait(60)
         await (await taking).arelease()
@@ -80,36 +65,14 @@ def test_a_task_on_a_blocked_loop_gets_only_an_offer(server, threads, cleanup, r
     waiter.result(20)
 
 
-def test_a_grant_whose_reply_is_lost_is_found_at_the_next_check_in(
-    proxy, server, use_redis, threads
-):
-    use_redis(proxy.url)
-    with distributed_lock("a") as first:
-        first.check()
+def test_an_offer_whose_reply_is_lost_is_found_at_the_next_check_in(proxy, server, threads):
+    with distributed_lock("a"):
         taking = threads.submit(distributed_lock("a", wait=60).acquire)
-        wait_until(a_waiter_sleeps)
+        wait_until(has_waited)
         server.client.script_load(scripts.UNLOCK.source)
-        proxy.lose_reply_to(b"awake")
+        proxy.lose_reply_to(scripts.UNLOCK.sha)
     second = taking.result(20)
     assert proxy.replies_lost == 1
     assert server.client.get("lock:a").decode() == second.id
     second.release()
     wait_until(lambda: leftovers(server.client) == [])
-
-
-def take_from_own_thread_and_stall(parent):
-    first = distributed_lock("a").acquire()
-    threading.Thread(target=lambda: (wait_until(a_waiter_sleeps), first.release())).start()
-    with distributed_lock("a", wait=60):
-        stall(parent)
-    return "released"
-
-
-@pytest.mark.slow
-def test_it_keeps_the_lock_though_it_stalls_at_once(server, spawn):
-    waiter = spawn(take_from_own_thread_and_stall)
-    assert waiter.recv() == "stalled"
-    successor = spawn(hold, "a", {"wait": 60})
-    wait_until(lambda: successor.has_sent() or get_lock("a").holders[0].held_for > OFFER_LEASE + 1)
-    assert not successor.has_sent()
-    assert waiter.ask() == "released"

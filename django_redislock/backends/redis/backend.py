@@ -30,7 +30,6 @@ from .servers.wire import Asking
 from .stacks import ask_for_stack
 
 _LONGEST_ON_LOOP = 30_000  # bytes of names, which a socket's buffer takes without blocking
-_LONGEST_JOIN = 0.1  # on other nodes, so that one that hangs stops no lock
 
 
 class RedisBackend(BaseBackend):
@@ -66,7 +65,7 @@ class RedisBackend(BaseBackend):
     ) -> list[Outcome]:
         """With the requests' own server, or with a Cluster node that is importing their slot."""
         shard, topology = requests[0].shard, self.topology
-        if topology.locks_move:
+        if topology.locks_move and not requests[0].by_keeper:
             self._join_everywhere()
         try:
             server = importer or topology.servers.get(shard) or topology.server_for(shard)
@@ -107,7 +106,7 @@ class RedisBackend(BaseBackend):
     def exchange_on_loop(
         self, requests: Sequence[Request], timeout: float
     ) -> Awaitable[list[Outcome]] | None:
-        if self.topology.locks_move and self._idle_listeners():
+        if self.topology.locks_move and self._uncounted_listeners():
             return None
         size = 0
         for request in requests:
@@ -184,14 +183,15 @@ class RedisBackend(BaseBackend):
             with contextlib.suppress(LockUnavailable, RuntimeError):
                 (self._listeners.get(server) or self._new_listener(server)).thread.start()
 
-    def _idle_listeners(self) -> list[Listener]:
-        return [one for one in list(self._listeners.values()) if one.link.presence.idle]
+    def _uncounted_listeners(self) -> list[Listener]:
+        """After idleness or a long stall, a roll call on their servers would not wait for us."""
+        now, listeners = monotonic(), list(self._listeners.values())
+        return [one for one in listeners if now >= one.link.presence.good_until]
 
     def _join_everywhere(self) -> None:
         """Before the request, since its caller may stall as soon as it has the lock."""
-        give_up_at = monotonic() + _LONGEST_JOIN
-        for joined in [listener.join_soon() for listener in self._idle_listeners()]:
-            joined.wait(give_up_at - monotonic())
+        for wait in [listener.rejoin() for listener in self._uncounted_listeners()]:
+            wait()
 
     def find_names(self, wanted: Callable[[str], bool], quick: bool = False) -> FoundNames:
         return self._listing.find_names(wanted, quick)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import logging
+import math
 import random
 from collections.abc import Callable
 
@@ -24,6 +25,7 @@ logger = logging.getLogger("django_redislock")
 LONGEST_PAUSE = 1.0  # with a connection's set-up, well within a new server's grace
 LOOK_EVERY = 0.25
 _PAUSE_WHEN_REFUSED = 30.0
+_LONGEST_REJOIN = 0.1
 
 
 class Listener:
@@ -34,7 +36,8 @@ class Listener:
         self._subscriber: Subscriber | None = None
         self._refuses_changes: str | None = None  # the run_id of a server that does
         self._alarm = ThreadAlarm()
-        self._callers: collections.deque[ThreadAlarm] = collections.deque()  # of `join_soon`
+        self._callers: collections.deque[ThreadAlarm] = collections.deque()  # until it is counted
+        self._rejoin_by = math.inf  # all share it, so a server that hangs is waited for only once
         self.thread = Daemon("listener", self._run)
 
     def catch_up(self) -> None:
@@ -43,26 +46,33 @@ class Listener:
         self.thread.start()
         if link.refused or self._server.closed:
             return
-        caller = self.join_soon()
+        caller = self._join_soon()
         if not link.is_counted():
             caller.wait(TIMEOUT)
         link.require_presence()
 
-    def join_soon(self) -> ThreadAlarm:
-        """The alarm rings once a roll call would count this process, or an attempt has failed."""
-        self.link.presence.used_at = monotonic()
-        self._callers.append(caller := ThreadAlarm())
-        self._alarm.ring()
-        return caller
+    def rejoin(self) -> Callable[[], object]:
+        """For a request to another server. The result waits briefly, and never fails."""
+        give_up_at = self._rejoin_by = min(self._rejoin_by, monotonic() + _LONGEST_REJOIN)
+        joined = self._join_soon()
+        return lambda: joined.wait(give_up_at - monotonic())
 
     def hang_up(self) -> None:
         self.link.unsubscribed()
         if subscriber := self._subscriber:
             subscriber.close()
 
+    def _join_soon(self) -> ThreadAlarm:
+        """The alarm rings once a roll call would count this process, or an attempt has failed."""
+        self.link.presence.used_at = monotonic()
+        self._callers.append(caller := ThreadAlarm())
+        self._alarm.ring()
+        return caller
+
     def _wake_callers(self) -> None:
         while self._callers:
             self._callers.popleft().ring()
+        self._rejoin_by = math.inf
 
     def _run(self) -> None:
         failures, chance = 0, random.Random()

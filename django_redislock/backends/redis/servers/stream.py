@@ -46,7 +46,9 @@ class Stream:
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
         self._descriptor = sock.fileno()
-        sock.setsockopt(*_MARK_OPTION, _TIMEVAL.pack(1_000_000 + next(_serials) % 1_000_000, 0))
+        seconds = 1_000_000 + next(_serials) % 1_000_000
+        with contextlib.suppress(OSError):  # a system that refuses can still lock, unchecked
+            sock.setsockopt(*_MARK_OPTION, _TIMEVAL.pack(seconds, 0))
         self._read_mark = functools.partial(sock.getsockopt, *_MARK_OPTION, _TIMEVAL.size)
         self._mark = self._read_mark()
         self._timeout = sock.gettimeout()
