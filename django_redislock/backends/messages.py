@@ -66,6 +66,9 @@ class Intent:
     restore: bool = False  # nobody can have had the lock since its last epoch
     tombstone: bool = False  # an earlier request may still arrive, and must then do nothing
     proof: str = ""  # whoever shows this may take a resting ticket over
+    # Of a ticket that leaves. A store that has gone back to when it waited may have granted it
+    # anew, with another holder in between. So the fence must be compared too.
+    has_waited: bool = False
 
 
 class Subscription:
@@ -112,7 +115,7 @@ class Request:
     # Of an unlock. With this, its verdict is all that shows that the lock was never lost.
     proves: bool = False
     # Of a heartbeat, which is a renewal with no intents.
-    witnesses: Sequence[str] = ()  # the ids of holders that the store must still have
+    witnesses: Sequence[tuple[str, int]] = ()  # ids and fences that the store must still have
     answers: bool = False  # all the tickets that this process still wants are in this epoch
 
 

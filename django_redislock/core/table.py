@@ -127,7 +127,8 @@ class TicketTable:
         request = Request("renew", tracker.shard, tracker.epoch, [], next(self._sequences), now)
         request.seen_fence, request.answers = tracker.seen_fence, schedule.can_answer()
         if tracker.session.open:
-            request.witnesses = tracker.session.witnesses()
+            holders = filter(None, map(self.tickets.get, tracker.session.witnesses()))
+            request.witnesses = [(one.id, max(one.fence, one.wanted_fence)) for one in holders]
         return request
 
     # Replies.
@@ -200,7 +201,7 @@ class TicketTable:
     ) -> None:
         if request.answers:
             tracker.owes_answer = False
-        if not session.check(request.witnesses, reply.missing, request.sent_at):
+        if not session.check([id_ for id_, _ in request.witnesses], reply.missing, request.sent_at):
             tracker.end_session()
 
     def _apply_failure(

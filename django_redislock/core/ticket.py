@@ -214,10 +214,9 @@ class Ticket:
         if state in ENDING:
             self.endings_sent += 1
         if state in TO_REMOVE:
-            tombstone = self.unanswered > 0
-            return Intent(
-                self.id, self.name, self.terms, "leaving", 0, fence, 0, restore, tombstone
-            )
+            leaving = Intent(self.id, self.name, self.terms, "leaving", 0, fence, 0, restore)
+            leaving.tombstone, leaving.has_waited = self.unanswered > 0, self.sequence > 0
+            return leaving
         self.unanswered += restore
         wanted = self._wanted_state()
         lease = self.rests_until - now if wanted == "resting" else min(self.ttl, self.ends_at - now)

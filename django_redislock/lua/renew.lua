@@ -8,8 +8,8 @@
 --   'r' it was revoked                       'f' it has gone of its own accord
 --   'a' more ended tickets must be removed first, so it must be sent again
 --
--- Without lock keys it is a heartbeat. ARGV[4..] are then ids of tickets that the caller holds,
--- and it returns those that don't hold here, as after a failover that a proxy has hidden.
+-- Without lock keys it is a heartbeat. ARGV[4..] are then "<id> <fence>" of the caller's holders.
+-- It returns the ids of those that don't hold here, as after a failover that a proxy has hidden.
 
 -- The usual case is one exclusive holder, as after an offer or before a commit. As in
 -- acquire.lua, it comes first.
@@ -106,9 +106,11 @@ end
 local function missing_holders()
   local missing = {}
   for i = 4, #ARGV do
-    local text = read('ticket ' .. ARGV[i])
-    if not text or text:find('^waiting') then
-      missing[#missing + 1] = ARGV[i]
+    local id, fence = string.match(ARGV[i], '^(%S+) (%S+)')
+    local ticket = find_ticket(id)
+    -- A higher fence is that of a second grant, after a return to when the ticket waited.
+    if not ticket or ticket.state == 'waiting' or tonumber(ticket.fence) > tonumber(fence) then
+      missing[#missing + 1] = id
     end
   end
   return table.concat(missing, ' ')

@@ -44,7 +44,7 @@ local function unlock(key, text)
   elseif ticket then
     remove_with_key(lock, ticket)
     if fence ~= NONE and fence ~= '0' and tonumber(ticket.fence) > tonumber(fence) then
-      -- Granted again, to a request that was delayed. So the caller's own grant had ended.
+      -- Granted again, to a delayed request or in older data. So the caller's own grant had ended.
       held = false
       add_tombstone('revoked', id)
     else

@@ -57,7 +57,7 @@ def command(request: Request, server: bytes, context: bytes, pid: int, listening
     else:
         script = scripts.RENEW
         args.append(b"%d %d" % (request.seen_fence, request.answers))
-        args += map(str.encode, request.witnesses)
+        args += [f"{id_} {fence}".encode() for id_, fence in request.witnesses]
     for intent in intents:
         keys.append(prefix + to_bytes(intent.name))
         text = intent.id
@@ -68,7 +68,7 @@ def command(request: Request, server: bytes, context: bytes, pid: int, listening
                 grant = f"{intent.fence} {int(intent.age * 1e3)} {int(intent.restore)}"
             about = _about(pid, terms, listening, intent.proof, request.adopts is not None)
             text = f"{text} {intent.state} {terms.mode} {lease} {request.sequence} {grant} {about}"
-        elif intent.restore or intent.tombstone or not intent.fence:
+        elif intent.restore or intent.tombstone or intent.has_waited or not intent.fence:
             text += f" {intent.fence} {intent.restore:d} {intent.tombstone:d}"
         args.append(text.encode())
     return (b"EVALSHA", script.sha, b"%d" % len(keys), *keys, *args)
