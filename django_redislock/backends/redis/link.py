@@ -207,7 +207,7 @@ class Link:
             commands.append(_TIME)
         replicas_matter = replicas.needed or now >= replicas.count_at
         try:
-            if replicas_matter and any(map(_needs_replicas, requests)):
+            if replicas_matter and any(one.kind != "unlock" or one.proves for one in requests):
                 results, unacknowledged = await replicas.call(wire, commands, timeout)
             else:
                 results = await wire.call(commands, timeout)
@@ -257,11 +257,6 @@ class Link:
 def _may_be_granted(request: Request) -> bool:
     """An ask that names no epoch only finds one, or begins its roll call."""
     return request.kind == "ask" and request.epoch.id > 0
-
-
-def _needs_replicas(request: Request) -> bool:
-    """One that only finds the epoch must be quick, since a roll call is waiting for its answer."""
-    return request.epoch.id > 0 and (request.kind != "unlock" or request.proves)
 
 
 def _makes_sure(request: Request, result: int | bytes) -> bool:
