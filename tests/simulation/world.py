@@ -209,7 +209,7 @@ class World:
     def replace_primary(self, node, stranded=()):
         self.log(f"{node.name} is the primary")
         self.primary = node
-        self.safety.saw_change_of_server()
+        self.safety.saw_new_primary(node)
         self.route([host for host in self.hosts if host not in stranded])
 
     def route(self, hosts):

@@ -108,6 +108,14 @@ class Safety:
         for turn in self._history.turns.values():
             turn.trace_lost |= bool(turn.excuse)
 
+    def saw_new_primary(self, node):
+        """One that won't say who it is can bring an overtaken holder back unnoticed."""
+        self.saw_change_of_server()
+        if b"INFO" in self._world.refused:
+            for overlap in self._overlaps:
+                for turn in overlap:
+                    turn.trace_lost |= not turn.outcome and node.has_ticket(turn.id)
+
     def saw_exchange(self, host, answered):
         """`answered` has the tickets that Redis gave a verdict on, or is None after a failure."""
         for turn, seen in self.releasing.items():
