@@ -33,6 +33,13 @@ def test_a_ninth_caller_waits_for_a_connection_and_an_urgent_request_does_not(pr
     assert urgent not in eight
 
 
+def test_a_connection_that_is_dropped_gives_up_its_place(primary):
+    """As when a signal's exception comes between borrowing it and giving it back."""
+    for _ in range(8):
+        primary.borrow()
+    assert not primary.pool.members
+
+
 def test_busy_threads_starve_nobody(primary, threads):
     served = [0] * 24
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -32,6 +33,7 @@ class PooledConnection(Connection):
     def __init__(self, raw: Any, pool: Pool[Any]) -> None:
         super().__init__(raw, pool.address)
         self.urgent = False
+        self.membership: weakref.ref[Any] | None = None
         self._pool = pool
 
     def give_back(self) -> None:
@@ -42,7 +44,8 @@ class PooledConnection(Connection):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         pool = self._pool
-        if error is None and self in pool.members and len(pool.idle) <= _CALLER_CONNECTIONS:
+        is_sound = error is None and self.membership in pool.members
+        if is_sound and len(pool.idle) <= _CALLER_CONNECTIONS:
             self.on_loop = False
             pool.idle.append(self)
             if pool.closed:
@@ -57,7 +60,8 @@ class Pool(Generic[C]):
     def __init__(self, address: str, make: Callable[[float], C]) -> None:
         """`make` takes a timeout for connecting, and gives a connection that is not open yet."""
         self.address = address
-        self.members: set[C] = set()  # idle or borrowed
+        # Idle or borrowed. Weak, since a signal's exception can keep one from being given back.
+        self.members: set[weakref.ref[Any] | None] = set()
         self.idle: list[C] = []
         self.closed = False
         self.failed_at = -math.inf
@@ -92,10 +96,10 @@ class Pool(Generic[C]):
         return connection
 
     def discard(self, connection: C, error: BaseException | None = None) -> None:
-        is_member, was_open = connection in self.members, connection.is_open
+        is_member, was_open = connection.membership in self.members, connection.is_open
         if isinstance(error, Slow) and is_member and not connection.urgent:
             self._timeouts += 1
-        self.members.discard(connection)
+        self.members.discard(connection.membership)
         connection.close()
         if isinstance(error, Unreachable):
             self.failed_at = monotonic()
@@ -121,14 +125,16 @@ class Pool(Generic[C]):
                     if len(self.members) < _CALLER_CONNECTIONS:
                         return self._add(timeout)
                     if not self.given_back.wait(_WRITE_OFF_AFTER):
-                        # Requests end sooner. These were lost to a signal, or to a stopped loop.
-                        self.members = set(self.idle)
+                        # Requests end sooner. A stopped loop has these, or a traceback.
+                        self.members &= {one.membership for one in list(self.idle)}
             finally:
                 self.someone_waits = False
         raise Slow(f"Redis at {self.address} is not answering.")
 
     def _add(self, timeout: float) -> C:
-        self.members.add(connection := self._make(timeout))
+        connection = self._make(timeout)
+        self.members.add(membership := weakref.ref(connection, self.members.discard))
+        connection.membership = membership
         return connection
 
     def _pop_idle(self) -> C | None:
