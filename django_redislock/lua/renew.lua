@@ -107,9 +107,11 @@ local function missing_holders()
   local missing = {}
   for i = 4, #ARGV do
     local id, fence = string.match(ARGV[i], '^(%S+) (%S+)')
-    local ticket = find_ticket(id)
+    -- Not find_ticket, which is too slow for the thousands that a burst of grants brings.
+    local state, granted =
+      string.match(read('ticket ' .. id) or '', '^(%S+) %S+ %S+ %S+ %S+ %S+ (%S+)')
     -- A higher fence is that of a second grant, after a return to when the ticket waited.
-    if not ticket or ticket.state == 'waiting' or tonumber(ticket.fence) > tonumber(fence) then
+    if not state or state == 'waiting' or tonumber(granted) > tonumber(fence) then
       missing[#missing + 1] = id
     end
   end

@@ -77,12 +77,12 @@ def test_a_late_reply_sets_nothing_back(rig):
 
 
 def test_witnesses_are_all_new_holders_and_the_latest_old_ones(rig):
-    old = [rig.holder().id for _ in range(150)]
+    old = [(rig.holder().id, FENCE) for _ in range(150)]
     assert rig.heartbeat().witnesses == old
-    new = [rig.holder().id for _ in range(150)]
+    new = [(rig.holder().id, FENCE) for _ in range(150)]
     rig.holder(ttl=3)  # it is renewed each second anyway
     assert sorted(rig.heartbeat().witnesses) == sorted(old[-100:] + new)
-    rig.released(rig.table.tickets[new.pop()])
+    rig.released(rig.table.tickets[new.pop()[0]])
     assert sorted(rig.heartbeat().witnesses) == sorted(new[-100:])
 
 
@@ -97,7 +97,7 @@ def test_a_missing_witness_puts_all_holders_in_doubt(rig, checked_before):
     assert not rig.heartbeat().witnesses
     rig.reply(rig.request(missing, other), "gone", "stands")
     assert (missing.lost, is_sure(rig, other)) == (True, True)
-    assert rig.heartbeat().witnesses == [other.id]
+    assert rig.heartbeat().witnesses == [(other.id, other.fence)]
 
 
 def test_a_witness_that_was_released_meanwhile_is_not_missed(rig):
@@ -106,7 +106,7 @@ def test_a_witness_that_was_released_meanwhile_is_not_missed(rig):
     rig.released(released)
     rig.reply(request, missing=[released.id])
     assert is_sure(rig, other)
-    assert rig.heartbeat().witnesses == [other.id]
+    assert rig.heartbeat().witnesses == [(other.id, other.fence)]
 
 
 def stay_silent(rig):

@@ -7,15 +7,22 @@ import time
 
 import pytest
 
-from django_redislock import distributed_lock
+from django_redislock import LockLost, distributed_lock
 from django_redislock.api.lease import state_of
 from django_redislock.backends.messages import GRACE
+from django_redislock.backends.redis import scripts
 
 from ..support.jobs import start_holder
-from ..support.locks import is_free
+from ..support.locks import is_free, waiters
 from ..support.waiting import wait_until
 
 LONG = 600  # a ttl whose first renewal no test could sit out
+# A ticket expires far in the future, so that a slow test does not outlast a waiter or an offer.
+PROLONG = """
+local field = 'ticket ' .. ARGV[1]
+local text = string.gsub(redis.call('HGET', KEYS[1], field), '^(%S+ %S+) %S+', '%1 9000000000000')
+redis.call('HSET', KEYS[1], field, text)
+"""
 
 
 def fail_over(client, registry, lost_key):
@@ -50,3 +57,31 @@ def test_a_holder_whose_grant_was_lost_is_soon_not_sure(server, spawn, others):
     for other in older + newer:
         other.release()
     assert rival.ask() == "released"
+
+
+@pytest.mark.parametrize("told_by", ["heartbeat", "release"])
+def test_a_second_grant_to_the_same_waiter_does_not_pass_for_the_first(
+    server, spawn, threads, told_by
+):
+    client, earlier = server.client, start_holder(spawn, options={"ttl": LONG})
+    taking = threads.submit(distributed_lock("a", ttl=LONG, wait=60).acquire)
+    wait_until(waiters)
+    replica = client.dump("lock:")
+    assert earlier.ask() == "released"
+    lease = taking.result(20)
+    wait_until(lambda: state_of(lease).deadline > time.monotonic() + LONG / 2)
+    # In one step, Redis goes back to the earlier holder, and then grants the lock anew.
+    with client.pipeline() as step:
+        step.restore("lock:", 0, replica, replace=True)
+        step.set("lock:a", earlier.grant["id"], ex=LONG)
+        step.eval(PROLONG, 1, "lock:", lease.id)
+        preamble = ("0 ?", "0 0 0 - lock:0:")
+        step.eval(scripts.FORCE_UNLOCK.source, 2, "lock:", "lock:a", *preamble, earlier.grant["id"])
+        step.eval(PROLONG, 1, "lock:", lease.id)
+        step.pexpire("lock:a", LONG * 1000)
+        step.execute()
+    assert client.get("lock:a").decode() == lease.id
+    if told_by == "heartbeat":
+        wait_until(lambda: lease.lost)
+    with pytest.raises(LockLost):
+        lease.release()

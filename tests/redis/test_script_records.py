@@ -47,9 +47,11 @@ def test_a_heartbeat_names_the_tickets_that_do_not_hold_and_extends_nothing(serv
     lua.run(scripts.ACQUIRE, "a", "try", intent_text("p-1"))
     lua.run(scripts.ACQUIRE, "a", "queue", intent_text("p-2"))
     lua.rest("b", "p-3", 60)
+    fence = lua.run(scripts.ACQUIRE, "c", "try", intent_text("p-5"))
     before = lua.fields("ticket")
     lua.seconds += 1
-    assert lua.run(scripts.RENEW, [], "0 0", "p-1", "p-2", "p-3", "p-4") == b"p-2 p-4"
+    witnesses = [f"p-{n} {fence - 1}" for n in range(1, 6)]  # the last has been granted anew
+    assert lua.run(scripts.RENEW, [], "0 0", *witnesses) == b"p-2 p-4 p-5"
     assert lua.fields("ticket") == before
 
 

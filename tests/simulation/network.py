@@ -1,6 +1,7 @@
 """Hosts and their connections. This stands in for sockets, and for the backend's threads."""
 
 import collections
+import math
 
 from django_redislock.backends.base import BaseBackend
 from django_redislock.backends.messages import (
@@ -83,6 +84,8 @@ class Connection:
             return False
         if found is not self.node or found.state[b"replica"]:
             raise Demoted("another primary")
+        if found.superseded:
+            host.misled_at = self.clockwork.now
         return True
 
     def _serve(self, commands, results, promise):
@@ -164,6 +167,7 @@ class Host(BaseBackend):
         self.round_trip = 2 * world.latency  # the longest so far, but for passing faults
         self.heard_at = self.had_ticket_at = self.met_server_at = world.clockwork.now
         self._last_met = None
+        self.misled_at = -math.inf  # by a look-up that found a primary that had been replaced
         self.node = world.primary  # where its new connections go
         self.cut_until = self.unlucky_until = 0.0
         self.connections = {}

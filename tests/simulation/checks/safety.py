@@ -7,6 +7,7 @@ from .history import FORGOT, FROZEN, GRACE, REPLACED, SILENT_REPLICA, SURE_FOR, 
 
 # A holder that misses the message finds its subscription dead in 5 s, or is in doubt by then.
 NEWS_WITHIN = 5.25 + SURE_FOR
+LOOK_UP_COUNTS_FOR = 0.2
 _DRIFT = 0.02
 
 TWO_PRIMARIES = "two primaries"
@@ -58,7 +59,8 @@ class Safety:
     def saw_second_primary(self, node, host):
         """A server that was replaced has run a script of that host's."""
         counts_replica = node.lists_replica() and b"INFO" not in self._world.refused
-        if not counts_replica or host.primary_by_look_up() is node:
+        is_misled = self._clockwork.now < host.misled_at + LOOK_UP_COUNTS_FOR + host.round_trip
+        if not counts_replica or is_misled or host.primary_by_look_up() is node:
             for turn in self._history.turns.values():
                 if turn.host is host:
                     self._excuse(turn, TWO_PRIMARIES, self._clockwork.now + SURE_FOR)
