@@ -18,7 +18,6 @@ LOOK_EVERY = 0.25
 A_FEW = 8  # requests
 WITH_A_LOOK_UP = 4  # round trips of a request, while the replica is silent
 WITHOUT_REPLICA_WITHIN = 5
-REPLICA_WAIT = 1
 # Through any other trouble, a caller gets no error while its wait has time left.
 MAY_END_A_WAIT = (DISCONNECTED, REPLACED)
 
@@ -147,10 +146,10 @@ class Progress:
             raise Violation("a healthy holder keeps its lock", text, call.name)
 
     def _roll_call_is_too_short(self, host, troubles):
-        """A far holder may have to sit out a WAIT and a look-up before it can put its lock back."""
-        needs = REPLICA_WAIT + 2 * A_FEW * host.round_trip
+        """For a far holder that must first connect anew, or sit out a WAIT and a look-up."""
         kinds = {one.kind for one in troubles}
-        return {FORGOT, SILENT_REPLICA} <= kinds and max(self._world.config.ttl, GRACE) < needs
+        is_delayed = REPLACED in kinds or {FORGOT, SILENT_REPLICA} <= kinds
+        return is_delayed and max(self._world.config.ttl, GRACE) < 1 + 2 * A_FEW * host.round_trip
 
     def _in_first_moment(self, call, troubles):
         """A waiter's turn begins with a short lease, until Redis has heard from it."""
