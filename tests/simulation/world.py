@@ -208,8 +208,8 @@ class World:
 
     def replace_primary(self, node, stranded=()):
         self.log(f"{node.name} is the primary")
+        self.safety.saw_new_primary(self.primary, node)
         self.primary = node
-        self.safety.saw_new_primary(node)
         self.route([host for host in self.hosts if host not in stranded])
 
     def route(self, hosts):

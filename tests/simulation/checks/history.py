@@ -53,6 +53,7 @@ class Turn:
 
     outcome = None  # then "released", "lost" or "killed"
     excuse, excused_until = None, -math.inf  # why it may be overtaken while it is sure
+    overlapped_at = math.inf  # when it first worked beside one that it conflicts with
     trace_lost = False  # Redis can no longer tell it so
 
     def __init__(self, call, name, id_):

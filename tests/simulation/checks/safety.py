@@ -110,13 +110,15 @@ class Safety:
         for turn in self._history.turns.values():
             turn.trace_lost |= bool(turn.excuse)
 
-    def saw_new_primary(self, node):
-        """One that won't say who it is can bring an overtaken holder back unnoticed."""
+    def saw_new_primary(self, old, new):
+        """It can bring back a holder that was overtaken, with no sign of what came between."""
         self.saw_change_of_server()
-        if b"INFO" in self._world.refused:
-            for overlap in self._overlaps:
-                for turn in overlap:
-                    turn.trace_lost |= not turn.outcome and node.has_ticket(turn.id)
+        hides = b"INFO" in self._world.refused
+        silences = [one.start for one in self._history.troubles if one.kind == SILENT_REPLICA]
+        was_silent = new.promoted and old.lagging_since in silences
+        for turn in (turn for overlap in self._overlaps for turn in overlap if not turn.outcome):
+            turn.trace_lost |= hides and new.has_ticket(turn.id)
+            turn.trace_lost |= was_silent and old.lagging_since < turn.overlapped_at
 
     def saw_exchange(self, host, answered):
         """`answered` has the tickets that Redis gave a verdict on, or is None after a failure."""
@@ -138,6 +140,7 @@ class Safety:
             self._clockwork.after_each_step = self._check_one_holder
             self._overlaps.append(list(working))
             for one in working:
+                one.overlapped_at = min(one.overlapped_at, self._clockwork.now)
                 one.excused_until = min(one.excused_until, self._latest_end_of_excuse(one))
 
     def _latest_end_of_excuse(self, turn):
