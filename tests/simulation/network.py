@@ -24,6 +24,10 @@ from .servers import ADDRESS, REGISTRY, ReadOnly, refusal
 SHARD = Shard(REGISTRY)
 
 
+def _ending(request):
+    return [intent.id for intent in request.intents if intent.state in ("leaving", "resting")]
+
+
 class Connection:
     """It delivers in order, or not at all. It is the link's `Wire`."""
 
@@ -231,6 +235,8 @@ class Host(BaseBackend):
 
     async def exchange(self, requests, timeout=TIMEOUT):
         connection = None
+        for request in requests if self.world.safety.releasing else ():
+            self.world.safety.saw_release(_ending(request))
         try:
             connection = self._idle.pop() if self._idle else await self._open(timeout)
             if self.process.clock() >= self.link.presence.good_until:
@@ -264,7 +270,7 @@ class Host(BaseBackend):
         if isinstance(outcome, LockUnavailable):
             self.world.safety.saw_exchange(self, None)
         elif not outcome.epoch:
-            self.world.safety.saw_exchange(self, [intent.id for intent in request.intents])
+            self.world.safety.saw_exchange(self, _ending(request))
 
     def post(self, request):
         if self._idle and self.process.clock() < self.link.presence.good_until:

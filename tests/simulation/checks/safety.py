@@ -31,7 +31,7 @@ class Safety:
         self._fences = defaultdict(lambda: [(0, None), (0, None)])  # highest, highest exclusive
         self._removed = {}  # what an operator did to a ticket that is yet to be revoked
         self._roll_calls = {}  # of each server: its message, its start, and who has listened since
-        self.releasing = {}  # turns with an excuse: whether a request failed, and one was answered
+        self.releasing = {}  # turns with an excuse: what has become of their releases
 
     # The cases that no lock can prevent. Each excuses a sure holder for a limited time.
 
@@ -120,6 +120,12 @@ class Safety:
             turn.trace_lost |= hides and new.has_ticket(turn.id)
             turn.trace_lost |= was_silent and old.lagging_since < turn.overlapped_at
 
+    def saw_release(self, ids):
+        """A request that would end these tickets is about to be sent."""
+        for turn, seen in self.releasing.items():
+            if turn.id in ids:
+                seen.add("second try" if "first try" in seen else "first try")
+
     def saw_exchange(self, host, answered):
         """`answered` has the tickets that Redis gave a verdict on, or is None after a failure."""
         for turn, seen in self.releasing.items():
@@ -170,9 +176,9 @@ class Safety:
     def ends(self, turn, outcome):
         turn.outcome = outcome
         seen = self.releasing.pop(turn, ())
-        # A hidden failover leaves no tombstone, so a second try can't tell it from the first.
-        if "failure" in seen and ("answer" not in seen or turn.excuse == HIDDEN_FAILOVER):
-            turn.trace_lost = True
+        turn.trace_lost |= "failure" in seen and "answer" not in seen
+        # A hidden failover leaves no tombstone, so one try can't tell it from the other's work.
+        turn.trace_lost |= "second try" in seen and turn.excuse == HIDDEN_FAILOVER
         for overlap in [one for one in self._overlaps if all(t.outcome for t in one)]:
             self._overlaps.remove(overlap)
             self._check_someone_was_told(overlap)
