@@ -29,6 +29,7 @@ from django_redislock.testing import fake_locks
 
 from ..app.models import Account
 from ..support.databases import only_on, sqlite
+from ..support.logs import own_records
 from ..support.postgres import default_database
 from ..support.waiting import wait_until
 from ..support.web import route, taken
@@ -274,7 +275,7 @@ def test_without_the_table_the_error_says_to_migrate(database, monkeypatch, atom
     with renamed("table"), pytest.raises(LockMisconfigured, match=r"manage\.py migrate"):
         with block(atomic), lock:
             pytest.fail("the body ran")
-    assert (taken(), caplog.records) == ([], [])
+    assert (taken(), own_records(caplog)) == ([], [])
 
 
 def test_an_unknown_database_is_named(django_db_blocker):

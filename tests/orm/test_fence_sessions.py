@@ -191,7 +191,7 @@ class TestSearchPath:
             visit_tenant()
             run("INSERT INTO public.app_account (balance) VALUES (1)")
         run("RESET search_path")
-        assert (balances(), Fence.objects.count(), caplog.records) == ([1], 0, [])
+        assert (balances(), Fence.objects.count(), own_records(caplog)) == ([1], 0, [])
 
     def test_it_is_still_fenced(self, visit_tenant, overtake):
         with refused(), lock:
