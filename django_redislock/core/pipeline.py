@@ -56,7 +56,8 @@ class _Pipeline:
         self, requests: Sequence[Request], loop: asyncio.AbstractEventLoop
     ) -> Awaitable[list[Outcome]]:
         self._waiting.append((requests, future := loop.create_future()))
-        if self._senders <= min(len(self._waiting) / self.LONGEST, self.MOST_SENDERS - 1):
+        all_have_a_full_batch = len(self._waiting) >= self._senders * self.LONGEST
+        if all_have_a_full_batch and self._senders < self.MOST_SENDERS:
             self._start_sender(loop)
         return future
 

@@ -128,7 +128,7 @@ class TicketTable:
         request.seen_fence, request.answers = tracker.seen_fence, schedule.can_answer()
         if tracker.session.open:
             holders = filter(None, map(self.tickets.get, tracker.session.witnesses()))
-            request.witnesses = [(one.id, max(one.fence, one.wanted_fence)) for one in holders]
+            request.witnesses = [(one.id, one.reported_fence) for one in holders]
         return request
 
     # Replies.

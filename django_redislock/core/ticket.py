@@ -141,6 +141,11 @@ class Ticket:
         """After this, a holder is in doubt."""
         return self.alone_until() if self.state == HOLDING and self.session.open else -math.inf
 
+    @property
+    def reported_fence(self) -> int:
+        """What its requests name: its own, or the higher one that it is to share."""
+        return self.fence if self.fence > self.wanted_fence else self.wanted_fence
+
     def alone_until(self) -> float:
         """Nobody else is granted the lock before this, even if the store forgets."""
         session, shown_at = self.session, self.asked_at
@@ -209,8 +214,7 @@ class Ticket:
 
     def intent(self, now: float, restore: bool) -> Intent:
         """What to send now, in a renewal or, if it is to be removed, in an unlock."""
-        state = self.state
-        fence = self.fence if self.fence > self.wanted_fence else self.wanted_fence
+        state, fence = self.state, self.reported_fence
         if state in ENDING:
             self.endings_sent += 1
         if state in TO_REMOVE:
@@ -280,8 +284,7 @@ class Ticket:
         self, now: float, intent: Intent, verdict: Verdict, session: Session | None, sent_at: float
     ) -> None:
         """The verdict on an intent, which may be out of date by now."""
-        wanted = self._wanted_state(), max(self.fence, self.wanted_fence)
-        if (intent.state, intent.fence) != wanted:
+        if (intent.state, intent.fence) != (self._wanted_state(), self.reported_fence):
             return
         if self.state in UNGRANTED:
             self.should_ask()

@@ -15,6 +15,7 @@
 --                      another caller's adoption of it is still provisional
 --   'gone'             there is nothing to take over, or the caller has left already
 
+-- The short cut needs it too, so it can't use the shared count_subscribers and process_of.
 local function refusal(holder_id, description)
   local channel = ARGV[3] == 'check'
     and string.match(ARGV[2], '^%S+ %S+ %S+ %S+ (.*)') .. string.match(holder_id, '^[^-]*')

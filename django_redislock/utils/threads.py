@@ -20,7 +20,7 @@ _THREAD_PREFIX = "redislock"
 
 # Windows has no fork. uWSGI forks without these hooks, so safety rests on the pid.
 register_at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **hooks: None)
-yield_cpu: Callable[[], None] = getattr(os, "sched_yield", lambda: None)  # nor has it this
+yield_cpu: Callable[[], None] = getattr(os, "sched_yield", lambda: None)  # not on Windows
 
 
 def start_daemon(job: str, run: Callable[[], None]) -> None:

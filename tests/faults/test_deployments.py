@@ -347,7 +347,7 @@ class TestCluster:
 
     @pytest.mark.slow
     @pytest.mark.parametrize("on_loop", [False, True], ids=["sync", "async"])
-    def test_so_too_for_a_process_that_was_idle_and_stalls_at_once(
+    def test_a_move_and_a_flush_wait_for_a_holder_that_was_idle_and_stalls_at_once(
         self, cluster, spawn, threads, on_loop
     ):
         holder = spawn(take_after_idleness_and_stall, on_loop)

@@ -85,7 +85,7 @@ class RedisBackend(BaseBackend):
         else:
             if link.handed_over:
                 # Redis writes our reply before the next waiter's message. If it shares a CPU with
-                # us, the lock lies idle until we yield. That costs a sixth of the grants.
+                # us, the lock lies idle until we yield. Under contention, yielding adds a sixth.
                 link.handed_over = False
                 yield_cpu()
         for outcome in outcomes:

@@ -25,7 +25,7 @@ logger = logging.getLogger("django_redislock")
 LONGEST_PAUSE = 1.0  # with a connection's set-up, well within a new server's grace
 LOOK_EVERY = 0.25
 _PAUSE_WHEN_REFUSED = 30.0
-_LONGEST_REJOIN = 0.1
+_LONGEST_REJOIN = 0.1  # so that a Cluster node that hangs stops no lock on the others
 
 
 class Listener:
@@ -36,8 +36,10 @@ class Listener:
         self._subscriber: Subscriber | None = None
         self._refuses_changes: str | None = None  # the run_id of a server that does
         self._alarm = ThreadAlarm()
-        self._callers: collections.deque[ThreadAlarm] = collections.deque()  # until it is counted
-        self._rejoin_by = math.inf  # all share it, so a server that hangs is waited for only once
+        # Callers that wait until a roll call would count this process. Those that come through
+        # `rejoin` share one deadline, so that a server that hangs is waited for only once.
+        self._callers: collections.deque[ThreadAlarm] = collections.deque()
+        self._rejoin_by = math.inf
         self.thread = Daemon("listener", self._run)
 
     def catch_up(self) -> None:
@@ -52,7 +54,7 @@ class Listener:
         link.require_presence()
 
     def rejoin(self) -> Callable[[], object]:
-        """For a request to another server. The result waits briefly, and never fails."""
+        """Start to subscribe again. Returns a function that waits briefly, and never fails."""
         give_up_at = self._rejoin_by = min(self._rejoin_by, monotonic() + _LONGEST_REJOIN)
         joined = self._join_soon()
         return lambda: joined.wait(give_up_at - monotonic())
