@@ -56,6 +56,7 @@ def test_no_lock_is_taken_through_the_connection_that_got_our_number(server, spa
     start_holder(spawn)
     before = descriptors_to(server)
     assert not is_free()
+    wait_until(get_backend().history.flush)  # or its request could read the next owner's reply
     theirs = list(give_to_another_database(server, descriptors_to(server) - before, cleanup))
     assert len(theirs) >= 2  # one for requests, and the subscription
     if first == "loop":
