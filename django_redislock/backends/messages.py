@@ -76,6 +76,9 @@ class Subscription:
 
     def __init__(self) -> None:
         self.open = True
+        # Should this process fall silent, a roll call waits for it until the first of these ends.
+        self.deadline = math.inf
+        self.longest_roll_call = 0.0
 
 
 @dataclass(eq=False)
@@ -88,6 +91,7 @@ class Epoch:
     began: float = math.inf  # by then at the latest
     previous: int = 0  # the epoch whose records it took over from another server
     server_started: float = math.inf  # by then at the latest
+    needs_replica: bool = False  # the server grants nothing without one
     announced: bool = True  # false where no process can hear of a new epoch
     calling: bool = False  # its roll call was still open
     new: bool = False  # this very request began it

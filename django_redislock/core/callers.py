@@ -25,6 +25,7 @@ from .ticket import (
     CHECK_IN_EVERY,
     ENDING,
     HOLDING,
+    MISSING,
     RELEASED_IN_DOUBT,
     RENEWALS_PER_LEASE,
     TO_PARK,
@@ -249,9 +250,20 @@ async def finish(
             await _sleep(keeper, parking[0], _news_of(parking[0]), CHECK_IN_EVERY, port)
         else:
             name = pending[0].name
-            return logger.warning(
-                "Lock %r was not released, and will be retried: %s", name, failure
-            )
+            logger.warning("Lock %r was not released, and will be retried: %s", name, failure)
+            break
+    for ticket in tickets:
+        if ticket.state == MISSING:
+            await _await_other_try(keeper, ticket, port)
+
+
+async def _await_other_try(keeper: Keeper, ticket: Ticket, port: Port) -> None:
+    """Ours found the ticket gone. The keeper's may have overtaken it, or the lock was lost."""
+    while True:
+        news = _news_of(ticket)
+        if ticket.state != MISSING:
+            return
+        await _await_verdict(keeper, ticket, news, ticket.deadline, port)
 
 
 async def _await_verdict(

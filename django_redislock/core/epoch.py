@@ -25,6 +25,13 @@ granted nothing unless its roll call ended.
   account for time in which it kept finding the server down, and for time in which the present
   server was running and has since taken over the records of the holder's epoch or an earlier one.
 
+That last part trusts a replica to have followed its primary. But a primary may go on alone, be
+flushed, and grant the lock again. So it also takes one more rule.
+
+- **The replica rule.** The old primary granted nothing alone, because it needs a replica for each
+  grant. Or it was replaced while a roll call there would still have waited for this process, or
+  while the process kept finding it down.
+
 If the server is the same and the subscription broke, neither holds: a roll call that didn't count
 this process may have ended at once. Where nobody can subscribe, each roll call lasts `GRACE`, and
 the silence rule serves one server too.
@@ -40,7 +47,8 @@ from collections.abc import Callable, Iterable
 
 from ..backends.messages import GRACE, Epoch, Shard, Subscription
 
-SURE_FOR = GRACE - 0.25  # the rest is for clocks that run at different rates
+_MARGIN = 0.25  # for clocks that run at different rates, and for the age of a look-up
+SURE_FOR = GRACE - _MARGIN
 HEARTBEAT_EVERY = 1.0
 _OLD_WITNESSES = 100  # one would do, if replies always came in the order of the grants
 
@@ -272,6 +280,17 @@ class EpochTracker:
         unknown_from, unknown_until = session.heard_at, new.began
         if old.address == new.address == down.address and down.since < unknown_from + SURE_FOR:
             unknown_from = max(unknown_from, down.until)
-        if 0 < new.previous <= old.id:
+        if 0 < new.previous <= old.id and self._replica_rule(session):
             unknown_until = min(unknown_until, new.server_started)
         return unknown_until < unknown_from + SURE_FOR
+
+    def _replica_rule(self, session: Session) -> bool:
+        # No roll call waits for a process without a subscription. Its locks would never outlast
+        # a failover, so that is a stated limit instead.
+        if session.epoch.needs_replica or not (subscription := session.subscription):
+            return True
+        ends_at = min(subscription.deadline, session.heard_at + subscription.longest_roll_call)
+        held_back_until, down = ends_at - _MARGIN, self._downtime
+        if down.address == session.epoch.address and down.since < held_back_until:
+            held_back_until = max(held_back_until, down.until + SURE_FOR)
+        return self.epoch.began < held_back_until

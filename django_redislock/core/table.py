@@ -142,6 +142,7 @@ class TicketTable:
         elif outcome.epoch or outcome.verdicts == PAUSED:
             for ticket, intent in _pairs(request):
                 ticket.answered(intent, request.kind == "ask", took_effect=False)
+                ticket.ending_returned(intent, may_have_ended=False)
             if outcome.epoch:
                 tracker.learn(request.epoch, outcome.epoch, outcome.subscription)
         elif request.kind == "unlock":
@@ -189,6 +190,7 @@ class TicketTable:
     ) -> None:
         for (ticket, intent), verdict in zip(_pairs(request), reply.verdicts, strict=True):
             ticket.answered(intent, asked=False, took_effect=True)
+            ticket.ending_returned(intent, may_have_ended=verdict in ("stands", "freed"))
             if intent.state == "waiting" and verdict == "stands":
                 ticket.stands_in_line(session, request.sequence, request.sent_at)
             elif verdict != "again":
@@ -209,9 +211,11 @@ class TicketTable:
     ) -> None:
         tracker = schedule.tracker
         tracker.failing = True
-        if not isinstance(error, NoReply):
-            for ticket, intent in _pairs(request):
-                ticket.answered(intent, request.kind == "ask", not isinstance(error, Unreachable))
+        took_effect, may_arrive = not isinstance(error, Unreachable), isinstance(error, NoReply)
+        for ticket, intent in _pairs(request):
+            if not may_arrive:
+                ticket.answered(intent, request.kind == "ask", took_effect)
+            ticket.ending_returned(intent, may_have_ended=took_effect or may_arrive)
         if isinstance(error, Down):
             tracker.found_down(now, error.address, request.sent_at)
         if isinstance(error, Moving):

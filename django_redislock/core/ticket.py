@@ -33,11 +33,13 @@ RESTING = "resting"  # the store keeps it taken
 LEAVING = "leaving"  # released, and to be removed
 LEAVING_IN_DOUBT = "leaving in doubt"
 LEAVING_LOST = "leaving, lost"
+MISSING = "missing"  # released and gone, and a try that is still under way will say why
 WITHDRAWING = "withdrawing"  # to be removed, with no work that depends on the verdict
 ENDED = "ended"
 ENDED_LOST = "ended, lost"
 
 _END_OF_A_WAIT = {"granted": HOLDING, "released": WITHDRAWING, "finished": ENDED}
+_END_OF_A_RELEASE = {"lost": LEAVING_LOST, "missed": MISSING, "finished": ENDED}
 TRANSITIONS = {
     WAITING: {"stored": RETRYING, "queued": QUEUED, "offered": OFFERED, **_END_OF_A_WAIT},
     RETRYING: {"queued": QUEUED, "offered": OFFERED, **_END_OF_A_WAIT},
@@ -51,11 +53,12 @@ TRANSITIONS = {
         "parked in doubt": PARKING_IN_DOUBT,
     },
     LOST: {"released": LEAVING_LOST},
-    PARKING: {"confirmed": RESTING, "lost": LEAVING_LOST, "finished": ENDED},
-    PARKING_IN_DOUBT: {"confirmed": RESTING, "lost": LEAVING_LOST, "finished": ENDED},
+    PARKING: {"confirmed": RESTING, **_END_OF_A_RELEASE},
+    PARKING_IN_DOUBT: {"confirmed": RESTING, **_END_OF_A_RELEASE},
     RESTING: {"lost": WITHDRAWING, "finished": ENDED},
-    LEAVING: {"lost": LEAVING_LOST, "finished": ENDED},
-    LEAVING_IN_DOUBT: {"lost": LEAVING_LOST, "finished": ENDED},
+    LEAVING: _END_OF_A_RELEASE,
+    LEAVING_IN_DOUBT: _END_OF_A_RELEASE,
+    MISSING: _END_OF_A_RELEASE,
     LEAVING_LOST: {"finished": ENDED_LOST},
     WITHDRAWING: {"finished": ENDED},
     ENDED: {},
@@ -69,7 +72,7 @@ TO_REMOVE = frozenset({LEAVING, LEAVING_IN_DOUBT, LEAVING_LOST, WITHDRAWING})
 ENDING = TO_PARK | TO_REMOVE  # the store has yet to hear of the release
 RELEASED_SURE = frozenset({PARKING, LEAVING})
 RELEASED_IN_DOUBT = frozenset({PARKING_IN_DOUBT, LEAVING_IN_DOUBT})
-OVER = frozenset({LOST, ENDED, ENDED_LOST})  # it needs no request
+OVER = frozenset({LOST, MISSING, ENDED, ENDED_LOST})  # it needs no request
 _AFTER_A_LOSS = frozenset({LOST, LEAVING_LOST, ENDED_LOST})
 _WITH_A_GRANT = RELEASED_SURE | RELEASED_IN_DOUBT | {HOLDING, RESTING}
 
@@ -119,7 +122,8 @@ class Ticket:
 
     # Requests whose effect is unknown.
     unanswered: int = 0  # those that could put it into the store, and may still arrive
-    endings_sent: int = 0  # those that may have removed or parked it
+    endings_out: int = 0  # tries to remove or park it that are under way. The keeper's may overlap.
+    may_have_ended: bool = False  # an earlier try may have done so
 
     # Its times.
     asked_at: float = 0.0  # when the last request that confirmed it was sent
@@ -216,7 +220,7 @@ class Ticket:
         """What to send now, in a renewal or, if it is to be removed, in an unlock."""
         state, fence = self.state, self.reported_fence
         if state in ENDING:
-            self.endings_sent += 1
+            self.endings_out += 1
         if state in TO_REMOVE:
             leaving = Intent(self.id, self.name, self.terms, "leaving", 0, fence, 0, restore)
             leaving.tombstone, leaving.has_waited = self.unanswered > 0, self.sequence > 0
@@ -243,11 +247,22 @@ class Ticket:
         """The request that carried this intent will not arrive a second time."""
         if took_effect:
             self.state = TRANSITIONS[self.state].get("stored", self.state)
-        elif intent.state in ("resting", "leaving"):
-            self.endings_sent -= 1
         # Last, so that a signal's exception can't make it look as if the store never had it.
         if asked or (intent.restore and intent.state != "leaving"):
             self.unanswered -= 1
+
+    def ending_returned(self, intent: Intent, may_have_ended: bool) -> None:
+        """A request has come back. If it was to remove or park the ticket, it may have, or not."""
+        if intent.state in ("resting", "leaving") and self.endings_out:
+            self.may_have_ended |= may_have_ended
+            self.endings_out -= 1
+            self._explain_absence()
+
+    def _explain_absence(self) -> None:
+        if self.state == MISSING and self.may_have_ended:
+            self.finish()
+        elif self.state == MISSING and not self.endings_out:
+            self.lose()
 
     def granted(self, now: float, fence: int, session: Session, sent_at: float) -> bool:
         """Become the holder, unless the news is too old to leave time for a renewal."""
@@ -306,25 +321,31 @@ class Ticket:
         if verdict == "freed":
             self.finish()
         else:
+            self.ending_returned(intent, may_have_ended=False)
             self._ended(intent, verdict)
 
     def _ended(self, intent: Intent, verdict: Verdict) -> None:
         """The store did not have it when it was to be removed or parked."""
-        # That is our own doing only if an earlier try can have removed it: in the same
-        # epoch, with no tombstone from a revocation, and before the lease can have run out.
-        by_earlier_try = (
+        # Another try of ours can be why: in the same epoch, with no tombstone from a revocation,
+        # and before the lease can have run out.
+        may_be_our_doing = (
             verdict == "gone"
-            and self.endings_sent > 1
             and not intent.restore
             and self.released_at < self.kept_until
             # A server that won't say who it is can come back from a snapshot in the same epoch.
-            and (self.state in RELEASED_SURE or bool(self.session.epoch.server))
+            and (
+                self.state in RELEASED_SURE
+                or (self.state in RELEASED_IN_DOUBT and bool(self.session.epoch.server))
+            )
         )
-        if verdict != "freed" and not by_earlier_try:
+        if verdict == "freed" or (may_be_our_doing and self.may_have_ended):
+            self.finish()
+        elif may_be_our_doing and self.endings_out:
+            self._move("missed")
+        else:
             self.lose()
-            if intent.state == "resting":
-                return  # it is still to be removed
-        self.finish()
+            if intent.state == "leaving":  # after a try to park, it is still to be removed
+                self.finish()
 
     # Events: messages and the clock.
 
@@ -406,6 +427,9 @@ class Ticket:
     def release(self, now: float, rest_until: float = 0, proof: str = "") -> bool:
         """False if it has been released before."""
         if self.state not in UNRELEASED:
+            # It is repeated because it was interrupted, and so that try will never come back.
+            self.may_have_ended |= self.endings_out > 0
+            self._explain_absence()
             return False
         if self.state == HOLDING and now >= self.deadline:
             self.lose()

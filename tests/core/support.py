@@ -45,6 +45,7 @@ class Rig:
             Owner(),
             History(),
         )
+        self.subscription.longest_roll_call = 30
         self.jobs, self.sent, self.posted, self.timeouts, self.sleeps = [], [], [], [], []
         self.outcomes = collections.deque()  # what the next requests get, before the usual reply
         self.during_sleep, self.round_trip, self.rings = lambda: None, 0.0, 0

@@ -367,6 +367,47 @@ def test_a_replica_that_ran_all_along_accounts_for_a_silence(rig, previous, star
     assert vouches_after_a_change_of_server(rig, rig.holder(), 9, **epoch) is vouched
 
 
+REPLICA = {"previous": 10, "server_started": 0, "address": "elsewhere"}
+
+
+@pytest.mark.parametrize(
+    ("deadline", "silence", "vouched"),
+    [(9, 8.74, True), (9, 8.75, False), (99, 29.74, True), (99, 29.75, False)],
+)
+def test_a_replica_must_take_over_while_a_roll_call_would_still_wait(
+    rig, deadline, silence, vouched
+):
+    rig.subscription.deadline = START + deadline
+    assert vouches_after_a_change_of_server(rig, rig.holder(ttl=600), silence, **REPLICA) is vouched
+
+
+@pytest.mark.parametrize(
+    ("times", "address", "vouched"),
+    [
+        ((29, 31, 33), "here", True),
+        ((29, 31), "here", False),
+        ((30, 31, 33), "here", False),
+        ((29, 31, 33), "elsewhere", False),
+    ],
+)
+def test_or_while_the_old_primary_was_found_down(rig, times, address, vouched):
+    ticket = rig.holder(ttl=600)
+    find_down(rig, *times, address=address)
+    assert vouches_after_a_change_of_server(rig, ticket, 35, **REPLICA) is vouched
+
+
+def test_a_primary_that_needs_its_replica_may_be_silent_for_a_whole_lease(rig):
+    rig.learn(11, needs_replica=True)
+    assert vouches_after_a_change_of_server(rig, rig.holder(ttl=600), 500, **REPLICA) is True
+
+
+def test_a_holder_without_a_subscription_trusts_the_replica(rig):
+    rig.subscription = None
+    ticket, rig.now = rig.holder(ttl=600), START + 500
+    rig.learn(20, server="two", **REPLICA)
+    assert ticket.can_be_put_back(rig.now) is True
+
+
 def test_a_quick_failover_needs_no_start_time(rig):
     epoch = {"previous": 10, "server_started": math.inf}
     assert vouches_after_a_change_of_server(rig, rig.holder(), 1, **epoch) is True
@@ -377,5 +418,6 @@ def test_a_quick_failover_needs_no_start_time(rig):
     [("proof", LONGEST_DELAY, True), ("proof", LONGEST_DELAY + 1, False), ("", 500, True)],
 )
 def test_a_hand_over_is_not_put_back_once_its_tombstone_may_be_gone(rig, proof, silence, vouched):
+    rig.learn(11, needs_replica=True)
     ticket, epoch = rig.resting(proof=proof), {"previous": 10, "server_started": 0}
     assert vouches_after_a_change_of_server(rig, ticket, silence, **epoch) is vouched

@@ -4,7 +4,13 @@ import math
 
 import pytest
 
-from django_redislock.backends.messages import LONGEST_DELAY, NoReply, Unreachable
+from django_redislock.backends.messages import (
+    LONGEST_DELAY,
+    Epoch,
+    NoReply,
+    Unacknowledged,
+    Unreachable,
+)
 from django_redislock.core import ticket as states
 from django_redislock.core.epoch import SURE_FOR
 from django_redislock.exceptions import LockUnavailable
@@ -29,6 +35,13 @@ def offered(rig, **options):
     return ticket
 
 
+def missing(rig):
+    ticket = rig.released(rig.holder())
+    ticket.intent(rig.now, False)
+    rig.reply(rig.request(ticket), "gone")
+    return ticket
+
+
 lose, finish = states.Ticket.lose, states.Ticket.finish
 WAYS = {
     "waiting": lambda rig: rig.new(),
@@ -42,6 +55,7 @@ WAYS = {
     "resting": lambda rig: rig.resting(),
     "leaving": lambda rig: rig.released(rig.holder()),
     "leaving in doubt": lambda rig: rig.released(in_doubt(rig)),
+    "missing": missing,
     "leaving, lost": lambda rig: rig.released(after(rig.holder(), lose)),
     "withdrawing": lambda rig: rig.released(rig.waiter()),
     "ended": lambda rig: after(rig.released(rig.holder()), finish),
@@ -49,6 +63,7 @@ WAYS = {
 }
 UNGRANTED = ("waiting", "retrying", "queued", "offered")
 RELEASED = ("parking", "parking in doubt", "leaving", "leaving in doubt")
+UNDECIDED = (*RELEASED, "missing")
 # What each event does, and to which states. It leaves the others as they are.
 EVENTS = {
     "ask": (lambda ticket, rig: ticket.ask(), {"offered": "retrying"}),
@@ -72,21 +87,21 @@ EVENTS = {
     "released": (
         lambda ticket, rig: ticket.release(rig.now),
         dict.fromkeys(UNGRANTED, "withdrawing")
-        | {"waiting": "ended", "holding": "leaving", "lost": "leaving, lost"},
+        | {"waiting": "ended", "holding": "leaving", "lost": "leaving, lost", "missing": "ended"},
     ),
     "revoked": (
         lambda ticket, rig: ticket.revoked(FENCE),
-        dict.fromkeys(RELEASED, "leaving, lost")
+        dict.fromkeys(UNDECIDED, "leaving, lost")
         | {"queued": "retrying", "holding": "lost", "resting": "ended"},
     ),
     "finished": (
         lambda ticket, rig: ticket.finish(),
-        dict.fromkeys((*UNGRANTED, *RELEASED, "resting", "withdrawing"), "ended")
+        dict.fromkeys((*UNGRANTED, *UNDECIDED, "resting", "withdrawing"), "ended")
         | {"leaving, lost": "ended, lost"},
     ),
     "out of time": (
         lambda ticket, rig: ticket.time_passed(rig.now + 9999),
-        dict.fromkeys((*RELEASED, "leaving, lost"), "ended, lost")
+        dict.fromkeys((*UNDECIDED, "leaving, lost"), "ended, lost")
         | dict.fromkeys(("leaving", "withdrawing", "resting"), "ended")
         | {"holding": "lost"},
     ),
@@ -353,6 +368,40 @@ def test_a_missing_ticket_is_a_loss_unless_an_earlier_try_explains_it(
     rig.reply(rig.request(ticket), verdict)
     after_a_loss = "leaving, lost" if rest else "ended, lost"
     assert ticket.state == (after_a_loss if lost else "ended")
+
+
+@pytest.mark.parametrize("rest", [0, 60])
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize(
+    ("other", "lost"),
+    [
+        ("done", False),
+        ("gone", True),
+        ("revoked", True),
+        ("another epoch", True),
+        (NoReply(), False),
+        (Unacknowledged(), False),
+        (Unreachable(), True),
+    ],
+)
+def test_of_two_tries_at_once_neither_is_put_down_to_the_other(rig, rest, first, other, lost):
+    ticket = rig.released(rig.holder(), rest)
+    tries = [rig.request(ticket), rig.request(ticket)]
+    rig.reply(tries.pop(first), "gone")
+    assert (ticket.state, rig.table.tickets) == ("missing", {})
+    if other == "another epoch":
+        rig.reply(*tries, epoch=Epoch(20))
+    else:
+        rig.reply(*tries, {"done": "stands" if rest else "freed"}.get(other, other))
+    assert ticket.lost is lost
+    assert ticket.state in (("leaving, lost", "ended, lost") if lost else ("ended",))
+
+
+def test_an_interrupted_try_explains_a_missing_ticket_when_the_release_is_repeated(rig):
+    ticket = rig.released(rig.holder())
+    rig.request(ticket)
+    rig.reply(rig.request(rig.released(ticket)), "gone")
+    assert ticket.state == "ended"
 
 
 @pytest.mark.parametrize(

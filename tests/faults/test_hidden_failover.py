@@ -11,6 +11,7 @@ from django_redislock import LockLost, distributed_lock
 from django_redislock.api.lease import state_of
 from django_redislock.backends.messages import GRACE
 from django_redislock.backends.redis import scripts
+from django_redislock.core.ticket import LEAVING
 
 from ..support.jobs import start_holder
 from ..support.locks import is_free, waiters
@@ -85,3 +86,37 @@ def test_a_second_grant_to_the_same_waiter_does_not_pass_for_the_first(
         wait_until(lambda: lease.lost)
     with pytest.raises(LockLost):
         lease.release()
+
+
+def release_twice_at_once(proxy, threads, lease):
+    """The caller's try is slow, so the keeper sends one too. Both wait to be delivered."""
+    callers_try, keepers_try = (proxy.delay_request(scripts.UNLOCK.sha) for _ in range(2))
+    releasing = threads.submit(lease.release)
+    wait_until(keepers_try.is_caught)
+    return releasing, callers_try, keepers_try
+
+
+def test_a_holder_is_told_though_its_release_is_sent_twice(proxy, server, threads):
+    assert is_free()
+    replica = server.client.dump("lock:")
+    lease = distributed_lock("a", ttl=LONG).acquire()
+    ticket = state_of(lease).holds[0].ticket
+    releasing, callers_try, keepers_try = release_twice_at_once(proxy, threads, lease)
+    fail_over(server.client, replica, "lock:a")
+    keepers_try.deliver()
+    wait_until(lambda: ticket.state != LEAVING)
+    callers_try.deliver()
+    with pytest.raises(LockLost):
+        releasing.result(20)
+
+
+def test_a_release_that_the_keepers_has_overtaken_is_no_loss(proxy, server, threads):
+    assert is_free()
+    lease = distributed_lock("a", ttl=LONG).acquire()
+    releasing, callers_try, keepers_try = release_twice_at_once(proxy, threads, lease)
+    proxy.lose_reply_to(scripts.UNLOCK.sha, silently=True)
+    keepers_try.deliver()
+    wait_until(lambda: not server.client.exists("lock:a"))
+    callers_try.deliver()
+    releasing.result(20)
+    assert not lease.lost

@@ -11,7 +11,7 @@ from django_redislock.cluster import ClusterConnectionFactory
 
 from ..redis.hosts.support import doctor
 from ..support.deployments import Cluster, SentinelSet, await_replicas
-from ..support.jobs import start_newcomer
+from ..support.jobs import STALL, start_holder, start_newcomer
 from ..support.locks import calls, is_free
 from ..support.proxy import Proxy
 from ..support.servers import free_port
@@ -131,6 +131,46 @@ def test_on_a_cluster_it_takes_a_majority_of_primaries(start_redis, use_redis):
     assert is_free()
     second.kill()
     assert get_backend().server_of(get_backend().shard_of("a")).look_up() is None
+
+
+@pytest.mark.slow
+def test_a_holder_is_told_of_a_flush_that_the_next_primary_missed(
+    proxy, server, replica, use_redis, spawn
+):
+    use_redis(proxy.url, {"TTL": 1})  # for so long is a silent process waited for
+    replica.grown_up()
+    holder, newcomer = start_holder(spawn, "a", {"ttl": 600}), start_newcomer(spawn)
+    wait_until(lambda: replica.client.exists("lock:a"))
+    holder.ask(STALL)
+    replica.link.stall()
+    server.client.flushall()
+    assert newcomer.ask("a") > holder.grant["fence"]
+    replica.client.replicaof("NO", "ONE")
+    proxy.target_port = replica.port
+    server.kill()
+    assert replica.client.exists("lock:a")
+    assert holder.ask() == "lost"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "config"),
+    [("freeze", {"TTL": 30}), ("kill", {"TTL": 1}), ("freeze", {"TTL": 1, "REPLICAS": 1})],
+    ids=["within TTL", "refusing connections", "with a number"],
+)
+def test_a_holder_keeps_its_lock_through_a_slow_failover(
+    start_redis, use_redis, spawn, fault, config
+):
+    sentinels = SentinelSet(start_redis)
+    sentinels.sentinel.client.sentinel_set("main", "down-after-milliseconds", 5000)
+    use_redis(sentinels.url, config, **sentinels.options)
+    old = sentinels.primary().grown_up()
+    holder = start_holder(spawn, "a", {"ttl": 600, "wait": 30})
+    await_replicas(old, 2)
+    getattr(old, fault)()
+    wait_until(lambda: sentinels.primary() is not old, pause=0.1)
+    await_replicas(sentinels.primary(), 1)
+    assert holder.ask() == "released"
 
 
 def test_a_placeholder_is_no_replica(proxy, server):

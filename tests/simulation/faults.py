@@ -94,7 +94,8 @@ def _restart(world, downtime, keys, stranded=()):
 
     def start():
         if world.primary is old:
-            world.replace_primary(Node(world, keys=keys, may_evict=old.may_evict), stranded)
+            new = Node(world, keys=keys, may_evict=old.may_evict, address=old.address)
+            world.replace_primary(new, stranded)
 
     world.trouble(REPLACED, downtime)
     world.for_a_while(downtime, start)
@@ -113,6 +114,8 @@ def _fail_over(world, after, stranded=(), for_seconds=0.0):
     old, new = world.primary, world.primary.replica
     old.lag()
     old.failing_over = True
+    if old.running:
+        world.progress.saw_silent_primary()
     world.trouble(REPLACED, after + for_seconds + 1)  # a Sentinel's news takes up to a second
 
     def promote():
@@ -141,11 +144,11 @@ def can_fail_over(world):
     return node.running and node.replica and settled and not node.failing_over
 
 
-def primary_dies(world):
+def primary_dies(world, downtime=None):
     if can_fail_over(world):
         world.primary.stop()
         world.safety.saw_change_of_server()
-        return _fail_over(world, _lasting(world))
+        return _fail_over(world, downtime or _lasting(world))
 
 
 def planned_failover(world):

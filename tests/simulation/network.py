@@ -19,7 +19,7 @@ from django_redislock.exceptions import LockUnavailable
 
 from .clockwork import Promise
 from .listener import Listener
-from .servers import ADDRESS, REGISTRY, ReadOnly, refusal
+from .servers import REGISTRY, ReadOnly, refusal
 
 SHARD = Shard(REGISTRY)
 
@@ -180,8 +180,8 @@ class Host(BaseBackend):
         self._idle = []
 
     def start(self):
-        clock = self.process.clock
-        self.link = Link(self.config, ADDRESS, b"lock:0:", self.observer, lambda key: SHARD, clock)
+        address, clock = self.node.address, self.process.clock
+        self.link = Link(self.config, address, b"lock:0:", self.observer, lambda key: SHARD, clock)
         self._listener = Listener(self)
 
     def latency(self):
@@ -195,7 +195,7 @@ class Host(BaseBackend):
     def switch_to(self, node):
         """As when Sentinel names another primary."""
         if self.node is not node and self.process.alive:
-            self.node = node
+            self.node, self.link.address = node, node.address
             self.link.forget()
             for connection in list(self.connections):
                 connection.close()
@@ -223,8 +223,9 @@ class Host(BaseBackend):
         if self.clockwork.now < self.cut_until:
             raise Slow("no connection in time")
         if not self.node.running:
-            down = Down("connection refused")
-            down.address = ADDRESS if self.world.is_down() else "an address that was given up"
+            down, primary = Down("connection refused"), self.world.primary
+            has_moved = primary.running and primary.address == self.node.address
+            down.address = "an address that was given up" if has_moved else self.node.address
             raise down
         return Connection(self, self.node)
 
@@ -235,8 +236,6 @@ class Host(BaseBackend):
 
     async def exchange(self, requests, timeout=TIMEOUT):
         connection = None
-        for request in requests if self.world.safety.releasing else ():
-            self.world.safety.saw_release(_ending(request))
         try:
             connection = self._idle.pop() if self._idle else await self._open(timeout)
             if self.process.clock() >= self.link.presence.good_until:
@@ -268,9 +267,10 @@ class Host(BaseBackend):
 
     def _report_outcome(self, request, outcome):
         if isinstance(outcome, LockUnavailable):
-            self.world.safety.saw_exchange(self, None)
+            how = "no reply" if isinstance(outcome, NoReply) else "failure"
+            self.world.safety.saw_exchange(self, _ending(request), how)
         elif not outcome.epoch:
-            self.world.safety.saw_exchange(self, _ending(request))
+            self.world.safety.saw_exchange(self, _ending(request), "verdict")
 
     def post(self, request):
         if self._idle and self.process.clock() < self.link.presence.good_until:

@@ -46,9 +46,11 @@ def _from_lua(value):
 class Node:
     """One run of a server process."""
 
-    def __init__(self, world, *, age=0.0, keys=None, may_evict=False):
+    def __init__(self, world, *, age=0.0, keys=None, may_evict=False, address=None):
         self.world, self.clockwork, chance = world, world.clockwork, world.chance
         self.name = f"server{next(world.node_numbers)}"
+        # Without Sentinel, the one address moves to whichever server is the primary.
+        self.address = address or (self.name if world.sentinel else ADDRESS)
         self._lua, self._run, self._peek, self._copy, self._compile = interpreter(world.lua)
         self.started = self.primary_since = self.clockwork.now - age
         self.running, self.promoted, self.superseded, self.may_evict = True, False, False, may_evict

@@ -134,8 +134,8 @@ class World:
         """The victim works long on one lock, which the others take only for a moment."""
         self.refused, self.ttls, self.locks = (), [30], [self.chance.choice(LOCKS)]
         self.pace, self.long_turns, self.others_work, self.others_long_turns = 1, 0.7, 0.02, 0
+        self.default_ttl = 3 if self.plot.traits["mixed"] else 10
         vars(self).update(self.plot.traits)
-        self.default_ttl = 3 if self.mixed else 10
         self.faults = self.chance.choices(FAULTS, k=self.chance.choice([0, 0, 2]) * self.mixed)
 
     def deal(self, fault, *args):
@@ -203,9 +203,6 @@ class World:
         self._calm_at = max(self._calm_at, self.clockwork.now + seconds)
         self.clockwork.later(seconds, then, *args)
 
-    def is_down(self):
-        return not self.primary.running
-
     def replace_primary(self, node, stranded=()):
         self.log(f"{node.name} is the primary")
         self.safety.saw_new_primary(self.primary, node)
@@ -214,7 +211,7 @@ class World:
 
     def route(self, hosts):
         for host in hosts:
-            if self.sentinel and self.primary.promoted:
+            if host.node.address != self.primary.address:
                 lag = self.chance.random()
                 self.for_a_while(lag, lambda host=host: host.switch_to(self.primary))
             else:

@@ -47,6 +47,7 @@ class Link:
         grace: float = GRACE,
         on_expiry: protocol.OnExpiry = lambda name, holder: None,
     ) -> None:
+        self.address = address
         self.channels = channels  # what their names start with
         self.observer = observer
         self.presence = Presence(channels, observer, config.ttl)
@@ -57,7 +58,6 @@ class Link:
         self.handed_over = False  # the last exchange woke a waiter
         self._config = config
         self._pid = os.getpid()
-        self._address = address
         self._shard_of = shard_of
         self._clock = clock
         self._grace = grace
@@ -142,7 +142,7 @@ class Link:
     def channels_confirmed(self) -> None:
         if self._latest.open:
             self.subscription = self._latest
-        self.presence.confirmed()
+        self.presence.confirmed(self._latest)
 
     def unsubscribed(self) -> None:
         subscription, was_listening = self.subscription, self.listening
@@ -161,7 +161,7 @@ class Link:
         """The listener has had its time to join or renew. If it hasn't, its connection hangs."""
         if self._clock() >= self.presence.good_until:
             self.unsubscribed()
-            raise Slow(f"Redis at {self._address} is not answering: no reply to SUBSCRIBE.")
+            raise Slow(f"Redis at {self.address} is not answering: no reply to SUBSCRIBE.")
 
     def hear(self, text: bytes) -> None:
         if message := protocol.message(text, self._latest, self._shard_of):
@@ -191,7 +191,7 @@ class Link:
         """The wire must have been greeted, and `presence.good_until` must not have passed."""
         identity, subscription = self.identity, self.subscription
         if not (identity and wire.identity and wire.identity.run_id == identity.run_id):
-            raise Unreachable(f"Another Redis server has taken the place of {self._address}.")
+            raise Unreachable(f"Another Redis server has taken the place of {self.address}.")
         if not identity.run_id and self._is_paused(identity):
             others = [request for request in requests if not _may_be_granted(request)]
             if len(others) < len(requests):
@@ -244,8 +244,9 @@ class Link:
         if isinstance(result, LockUnavailable):
             return result
         if isinstance(result, bytes) and result.startswith(b"epoch "):
-            epoch = protocol.epoch(result, self._clock(), identity, self._address)
+            epoch = protocol.epoch(result, self._clock(), identity, self.address)
             epoch.announced &= not self.refused  # to us, which is what vouching needs
+            epoch.needs_replica = bool(self._config.replicas)
             return Reply(subscription, epoch=epoch)
         if unacknowledged and _makes_sure(request, result):
             return unacknowledged

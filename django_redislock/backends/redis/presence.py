@@ -19,7 +19,7 @@ import os
 import socket
 
 from ...utils.text import to_bytes
-from ..messages import GRACE, Observer
+from ..messages import GRACE, Observer, Subscription
 
 Channels = tuple[bytes, ...]
 
@@ -44,6 +44,7 @@ class Presence:
         self._prefix = prefix
         self._observer = observer
         self._lease = max(ttl, _SHORTEST_LEASE)
+        self._longest_roll_call = max(ttl, GRACE) / _FASTEST_CLOCK
         self._renewed_at = -math.inf
         self._server_clock: tuple[float, float] | None = None  # its time, and ours just before
 
@@ -80,9 +81,11 @@ class Presence:
             return None
         return self.join(now)
 
-    def confirmed(self) -> None:
+    def confirmed(self, subscription: Subscription) -> None:
+        subscription.longest_roll_call = self._longest_roll_call
         if not (self.idle or self.is_fixed):
-            self.good_until = self._renewed_at + self._lease - GRACE
+            subscription.deadline = self._renewed_at + self._lease
+            self.good_until = subscription.deadline - GRACE
 
     def is_overdue(self, now: float) -> bool:
         """Whether callers wait for a deadline that should have been confirmed by now.

@@ -18,6 +18,7 @@ LOOK_EVERY = 0.25
 A_FEW = 8  # requests
 WITH_A_LOOK_UP = 4  # round trips of a request, while the replica is silent
 WITHOUT_REPLICA_WITHIN = 5
+HEARD_WITHIN = 1.5  # a heartbeat each second, and a margin
 # Through any other trouble, a caller gets no error while its wait has time left.
 MAY_END_A_WAIT = (DISCONNECTED, REPLACED)
 
@@ -27,13 +28,22 @@ class Progress:
         self._world, self._history, self._clockwork = world, world.history, world.clockwork
         self._held_up = {}  # calls that wait for free locks with no good reason, and since when
         self._roll_calls, self._on_new_server = [-math.inf], False  # when each began
+        self._silent_since = math.inf  # of a primary, until its replica runs a script
+        self._silent_failover = (-math.inf, -math.inf)  # the start and the end of the latest
         self._clockwork.later(LOOK_EVERY, self._look)
+
+    def saw_silent_primary(self):
+        """It is to be replaced, and does not refuse connections meanwhile."""
+        self._silent_since = self._clockwork.now
 
     def saw_first_script(self, node, on_new_server):
         """The first since that server forgot, which begins a roll call."""
         if node is self._world.primary:
             self._roll_calls.append(self._clockwork.now)
             self._on_new_server = on_new_server or node.promoted
+            if on_new_server:
+                self._silent_failover = self._silent_since, self._clockwork.now
+                self._silent_since = math.inf
 
     # A healthy caller gets a free lock.
 
@@ -132,6 +142,8 @@ class Progress:
             return
         if self._roll_call_is_too_short(call.host, troubles):
             return
+        if self._failover_was_too_long(call):
+            return
         harmless = (FORGOT,) if ttl < 10 else (FORGOT, SILENT_REPLICA)
         if all(one.kind in harmless for one in troubles):
             # Such servers have pauses of their own, or may have gone back to an earlier epoch.
@@ -150,6 +162,12 @@ class Progress:
         kinds = {one.kind for one in troubles}
         is_delayed = REPLACED in kinds or {FORGOT, SILENT_REPLICA} <= kinds
         return is_delayed and max(self._world.config.ttl, GRACE) < 1 + 2 * A_FEW * host.round_trip
+
+    def _failover_was_too_long(self, call):
+        """The old primary may have gone on alone, been flushed, and stopped waiting for it."""
+        began, ended = self._silent_failover
+        last_heard = began - HEARD_WITHIN - 2 * call.host.round_trip
+        return ended > call.asked_at and ended > last_heard + self._world.config.ttl
 
     def _in_first_moment(self, call, troubles):
         """A waiter's turn begins with a short lease, until Redis has heard from it."""

@@ -80,9 +80,11 @@ class Safety:
             return
         _, began, listeners = self._roll_calls.pop(node)
         self._history.log(None, "%s ends the roll call", node.name)
-        if node.primary_since + GRACE - 0.1 < self._clockwork.now < began + GRACE:
-            for turn in self._history.turns.values():
-                if turn.host not in listeners and self._may_lack_subscription(turn.host, began):
+        was_short = node.primary_since + GRACE - 0.1 < self._clockwork.now < began + GRACE
+        for turn in self._history.turns.values():
+            if turn.host not in listeners and self._may_lack_subscription(turn.host, began):
+                turn.was_uncounted = True
+                if was_short:
                     self._excuse(turn, "a flush without a subscription", began + SURE_FOR)
                     turn.trace_lost |= b"INFO" in self._world.refused
 
@@ -113,26 +115,19 @@ class Safety:
     def saw_new_primary(self, old, new):
         """It can bring back a holder that was overtaken, with no sign of what came between."""
         self.saw_change_of_server()
-        hides = b"INFO" in self._world.refused
-        silences = [one.start for one in self._history.troubles if one.kind == SILENT_REPLICA]
-        was_silent = new.promoted and old.lagging_since in silences
+        hides, counts_nobody = (word in self._world.refused for word in (b"INFO", b"PUBSUB"))
         for turn in (turn for overlap in self._overlaps for turn in overlap if not turn.outcome):
             turn.trace_lost |= hides and new.has_ticket(turn.id)
-            turn.trace_lost |= was_silent and old.lagging_since < turn.overlapped_at
+            missed_it = new.promoted and old.lagging_since < turn.overlapped_at
+            turn.trace_lost |= missed_it and (turn.was_uncounted or counts_nobody)
 
-    def saw_release(self, ids):
-        """A request that would end these tickets is about to be sent."""
+    def saw_exchange(self, host, ids, outcome):
+        """A request of that host's has come back. It was to end the tickets with these ids."""
         for turn, seen in self.releasing.items():
-            if turn.id in ids:
-                seen.add("second try" if "first try" in seen else "first try")
-
-    def saw_exchange(self, host, answered):
-        """`answered` has the tickets that Redis gave a verdict on, or is None after a failure."""
-        for turn, seen in self.releasing.items():
-            if turn.host is host and answered is None:
+            if turn.host is host and outcome != "verdict":
                 seen.add("failure")
-            elif turn.id in (answered or ()):
-                seen.add("answer")
+            if turn.id in ids:
+                seen.add(outcome)
 
     # Callers.
 
@@ -176,9 +171,9 @@ class Safety:
     def ends(self, turn, outcome):
         turn.outcome = outcome
         seen = self.releasing.pop(turn, ())
-        turn.trace_lost |= "failure" in seen and "answer" not in seen
-        # A hidden failover leaves no tombstone, so one try can't tell it from the other's work.
-        turn.trace_lost |= "second try" in seen and turn.excuse == HIDDEN_FAILOVER
+        turn.trace_lost |= "failure" in seen and "verdict" not in seen
+        # A hidden failover leaves no tombstone, so it looks like the work of such a try.
+        turn.trace_lost |= "no reply" in seen and turn.excuse == HIDDEN_FAILOVER
         for overlap in [one for one in self._overlaps if all(t.outcome for t in one)]:
             self._overlaps.remove(overlap)
             self._check_someone_was_told(overlap)

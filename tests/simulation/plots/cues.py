@@ -4,6 +4,7 @@ from .. import faults
 from ..checks.history import DISCONNECTED
 
 PLOTS = {}
+ONE_LOCK = {"locks": [(["a"], "exclusive")], "long_turns": 1}
 
 
 def plot(**traits):

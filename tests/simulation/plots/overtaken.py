@@ -1,7 +1,8 @@
 """Through these a holder may lose its lock, and then it must be told."""
 
-from .. import faults
+from .. import conditions, faults
 from .cues import (
+    ONE_LOCK,
     at_work,
     forget,
     go_away,
@@ -95,7 +96,7 @@ def late_reply_and_a_stall(world):
         world.deal(faults.stall, [world.hosts[0]], 3)
 
 
-@plot(long_turns=1, locks=[(["a"], "exclusive")], waits=[10])
+@plot(waits=[10], **ONE_LOCK)
 def unheard_revocation_and_a_lost_reply(world):
     working = at_work(world, 3)
     reset(world, lambda connection: connection.channels, silently=True)
@@ -135,6 +136,16 @@ def failover_while_going_on_alone(world):
 @plot(proxied=True, replicated=False, waits=[0, 4])
 def failover_behind_a_proxy(world):
     world.deal(faults.hidden_failover, snapshot_before_long_work(world))
+
+
+@plot(proxied=True, replicated=False, waits=[0, 4], **ONE_LOCK)
+def slow_release_behind_a_proxy(world):
+    """It takes so long that the keeper sends it too."""
+    world.deal(conditions.slow_link, world.hosts[0])
+    world.deal(faults.hidden_failover, snapshot_before_long_work(world))
+    pause(world, 0.2, 1)
+    for caller in world.callers:
+        caller.cancel()
 
 
 @plot(refused=(b"INFO",))

@@ -2,9 +2,7 @@
 
 from .. import conditions, faults
 from ..checks.history import DISCONNECTED
-from .cues import at_work, delay_messages, pause, plot, replica_is_ready, reset, sends
-
-ONE_LOCK = {"locks": [(["a"], "exclusive")], "long_turns": 1}
+from .cues import ONE_LOCK, at_work, delay_messages, pause, plot, replica_is_ready, reset, sends
 
 
 def _freeze(world, seconds):
@@ -35,6 +33,13 @@ def failover_in_a_stall_that_nobody_notices(world):
         world.kill(host)
     _freeze(world, 6)
     world.deal(faults.planned_failover)
+
+
+@plot(mixed=False, replicated=True, sentinel=True, **ONE_LOCK)
+def failover_long_after_a_crash(world):
+    replica_is_ready(world)
+    at_work(world, 14)
+    world.deal(faults.primary_dies, 12)
 
 
 @plot(mixed=False, pace=0.1, **ONE_LOCK)
@@ -108,7 +113,7 @@ def waking_in_a_second_outage(world):
     world.deal(faults.restart_empty, 1.5)
 
 
-@plot(**ONE_LOCK)
+@plot(default_ttl=10, **ONE_LOCK)
 def old_snapshot_after_others_have_come(world):
     wakes_at, snapshot = _freeze(world, 6), world.primary.snapshot()
     world.deal(faults.restart_empty, 0.05)
@@ -127,3 +132,32 @@ def failover_and_a_flush_in_one_stall(world):
     world.deal(faults.flush)
     _until(world, wakes_at - (0.3 if last is faults.planned_failover else 0.001))
     world.deal(last)
+
+
+@plot(replicated=True, default_ttl=15, **ONE_LOCK)
+def another_primary_in_between(world):
+    """The last one has been running all along, and a roll call on the first would still wait."""
+    replica_is_ready(world)
+    wakes_at = _freeze(world, 10)
+    if world.chance.random() < 0.5:
+        world.deal(faults.planned_failover)
+        pause(world, 1, 2)
+        world.deal(faults.flush)
+        _until(world, wakes_at - 0.001)
+        world.deal(faults.flush)
+    else:
+        world.deal(faults.restart_empty, 0.05)
+        _until(world, wakes_at - 0.3)
+        world.deal(faults.planned_failover)
+
+
+@plot(replicated=True, **ONE_LOCK)
+def flush_that_the_next_primary_missed(world):
+    """The old one has gone on without its replica, and let others pass."""
+    replica_is_ready(world)
+    at_work(world, 12)
+    world.deal(faults.replica_lags, 20)
+    wakes_at = _freeze(world, 10)
+    world.deal(faults.flush)
+    _until(world, wakes_at - 1.5)
+    world.deal(faults.primary_dies, 0.1)

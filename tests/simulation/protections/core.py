@@ -26,6 +26,12 @@ PROTECTIONS = {
         "",
     ),
     "repeated-unlock": ("work-ends-while-it-is-away", Ticket._ended, "and not intent.restore", ""),
+    "both-verdicts": (
+        "slow-release-behind-a-proxy",
+        Ticket._ended,
+        'self._move("missed")',
+        "self.finish()",
+    ),
     "release-in-doubt": (
         "work-ends-while-it-is-away",
         Ticket.release,

@@ -21,7 +21,7 @@ PROTECTIONS = {
     "renew-before-asking": (
         "flush-just-after-a-return",
         Presence.confirmed,
-        "self._renewed_at + self._lease - GRACE",
+        "subscription.deadline - GRACE",
         "math.inf",
     ),
 }

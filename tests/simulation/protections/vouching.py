@@ -4,6 +4,7 @@ from django_redislock.core.epoch import EpochTracker, _Downtime
 
 _vouch = EpochTracker.can_vouch_for
 _subscription_rule, _silence_rule = EpochTracker._subscription_rule, EpochTracker._silence_rule
+_replica_rule = EpochTracker._replica_rule
 
 PROTECTIONS = {
     "vouching": (
@@ -76,13 +77,13 @@ PROTECTIONS = {
         "False",
     ),
     "some-records": (
-        "failover-and-a-flush-in-one-stall",
+        "another-primary-in-between",
         _silence_rule,
         "0 < new.previous",
         "new.previous",
     ),
     "no-later-records": (
-        "failover-and-a-flush-in-one-stall",
+        "another-primary-in-between",
         _silence_rule,
         "new.previous <= old.id",
         "new.previous",
@@ -92,5 +93,17 @@ PROTECTIONS = {
         _silence_rule,
         "new.server_started",
         "-math.inf",
+    ),
+    "replica-rule": (
+        "flush-that-the-next-primary-missed",
+        _silence_rule,
+        " and self._replica_rule(session)",
+        "",
+    ),
+    "old-primary-seen-down": (
+        "failover-long-after-a-crash",
+        _replica_rule,
+        "if down.address",
+        "if False and 0",
     ),
 }
