@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .servers import require
 
-COMMITS = {"0.1": "1bea3a4", "0.2": "28caa8f", "0.3": "143313e"}
+COMMITS = {"0.1": "1bea3a4", "0.2": "28caa8f", "0.3": "6c24ccb"}
 
 
 @functools.cache
