@@ -76,9 +76,8 @@ class Subscription:
 
     def __init__(self) -> None:
         self.open = True
-        # Should this process fall silent, a roll call waits for it until the first of these ends.
-        self.deadline = math.inf
-        self.longest_roll_call = 0.0
+        self.deadline = math.inf  # after this, no roll call waits for a process that is silent
+        self.longest_roll_call = 0.0  # nor does one wait for longer than this
 
 
 @dataclass(eq=False)
@@ -91,7 +90,7 @@ class Epoch:
     began: float = math.inf  # by then at the latest
     previous: int = 0  # the epoch whose records it took over from another server
     server_started: float = math.inf  # by then at the latest
-    needs_replica: bool = False  # the server grants nothing without one
+    may_have_lagged: bool = False  # its server was a replica that no grant had to wait for
     announced: bool = True  # false where no process can hear of a new epoch
     calling: bool = False  # its roll call was still open
     new: bool = False  # this very request began it

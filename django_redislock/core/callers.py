@@ -259,11 +259,12 @@ async def finish(
 
 async def _await_other_try(keeper: Keeper, ticket: Ticket, port: Port) -> None:
     """Ours found the ticket gone. The keeper's may have overtaken it, or the lock was lost."""
+    until = keeper.clock() + 2 * TIMEOUT  # a try that has reached the store is over by then
     while True:
         news = _news_of(ticket)
         if ticket.state != MISSING:
             return
-        await _await_verdict(keeper, ticket, news, ticket.deadline, port)
+        await _await_verdict(keeper, ticket, news, until, port)
 
 
 async def _await_verdict(

@@ -25,16 +25,15 @@ granted nothing unless its roll call ended.
   account for time in which it kept finding the server down, and for time in which the present
   server was running and has since taken over the records of the holder's epoch or an earlier one.
 
-That last part trusts a replica to have followed its primary. But a primary may go on alone, be
-flushed, and grant the lock again. So it also takes one more rule.
-
-- **The replica rule.** The old primary granted nothing alone, because it needs a replica for each
-  grant. Or it was replaced while a roll call there would still have waited for this process, or
-  while the process kept finding it down.
-
 If the server is the same and the subscription broke, neither holds: a roll call that didn't count
 this process may have ended at once. Where nobody can subscribe, each roll call lasts `GRACE`, and
 the silence rule serves one server too.
+
+The silence rule trusts a replica's records. But its primary may have gone on without it, been
+flushed, and granted the lock again. So where locks may go on alone, a failover takes one more rule.
+
+- **The replica rule.** No roll call can have ended on the old primary. It was replaced while one
+  would still have waited for this process, or while the process kept finding it down.
 
 This module has no clock, no I/O and no mutex.
 """
@@ -116,6 +115,10 @@ class _RollCalls:
 
     def ended(self, subscription: Subscription) -> None:
         self._has_ended |= subscription is self.subscription
+
+    def ended_between(self, old_id: int, new_id: int) -> bool:
+        last = self.latest if self._has_ended and self.latest < new_id else self.ended_earlier
+        return old_id < last < new_id
 
 
 class _Downtime:
@@ -285,10 +288,13 @@ class EpochTracker:
         return unknown_until < unknown_from + SURE_FOR
 
     def _replica_rule(self, session: Session) -> bool:
-        # No roll call waits for a process without a subscription. Its locks would never outlast
-        # a failover, so that is a stated limit instead.
-        if session.epoch.needs_replica or not (subscription := session.subscription):
+        # No roll call waits for a process without a subscription, so this rule would cost it
+        # every failover. It trusts the replica, which the guarantees list as a limit.
+        if not (self.epoch.may_have_lagged and (subscription := session.subscription)):
             return True
+        # Its deadline may have passed and been moved on since. Then it has heard what it missed.
+        if self._roll_calls.ended_between(session.epoch.id, self.epoch.id):
+            return False
         ends_at = min(subscription.deadline, session.heard_at + subscription.longest_roll_call)
         held_back_until, down = ends_at - _MARGIN, self._downtime
         if down.address == session.epoch.address and down.since < held_back_until:

@@ -427,7 +427,7 @@ class Ticket:
     def release(self, now: float, rest_until: float = 0, proof: str = "") -> bool:
         """False if it has been released before."""
         if self.state not in UNRELEASED:
-            # It is repeated because it was interrupted, and so that try will never come back.
+            # A release is repeated after an interruption, so a try that is out may never come back.
             self.may_have_ended |= self.endings_out > 0
             self._explain_absence()
             return False

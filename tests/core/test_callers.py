@@ -285,3 +285,20 @@ def test_a_release_that_waits_ends_when_the_keeper_gets_through(rig, caplog, in_
     finish(rig, rig.released(ticket, rest))
     assert (ticket.state, len(rig.sleeps)) == (state, 1)
     assert "was not released" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keepers", "lost"), [(NoReply(), False), ("freed", False), ("gone", True), (None, True)]
+)
+def test_a_release_that_finds_its_ticket_gone_waits_a_while_for_the_keepers(rig, keepers, lost):
+    ticket = rig.released(rig.holder(ttl=1))
+    keepers_try = rig.request(ticket)
+    rig.outcomes.append(Reply(rig.subscription, ["gone"]))
+
+    def comes_back_after_the_lease():
+        if keepers and rig.now >= START + 2:
+            rig.reply(keepers_try, keepers)
+
+    rig.during_sleep = comes_back_after_the_lease
+    run_blocking(callers.finish(rig.keeper, [ticket], rig))
+    assert (ticket.lost, rig.now - START) == (lost, 2 if keepers else 4)

@@ -367,7 +367,7 @@ def test_a_replica_that_ran_all_along_accounts_for_a_silence(rig, previous, star
     assert vouches_after_a_change_of_server(rig, rig.holder(), 9, **epoch) is vouched
 
 
-REPLICA = {"previous": 10, "server_started": 0, "address": "elsewhere"}
+REPLICA = {"previous": 10, "server_started": 0, "address": "elsewhere", "may_have_lagged": True}
 
 
 @pytest.mark.parametrize(
@@ -396,9 +396,23 @@ def test_or_while_the_old_primary_was_found_down(rig, times, address, vouched):
     assert vouches_after_a_change_of_server(rig, ticket, 35, **REPLICA) is vouched
 
 
-def test_a_primary_that_needs_its_replica_may_be_silent_for_a_whole_lease(rig):
-    rig.learn(11, needs_replica=True)
-    assert vouches_after_a_change_of_server(rig, rig.holder(ttl=600), 500, **REPLICA) is True
+@pytest.mark.parametrize("announced", [False, True])
+@pytest.mark.parametrize(("ended", "vouched"), [(False, True), (True, False)])
+def test_but_not_after_a_roll_call_was_heard_to_end_there(rig, ended, announced, vouched):
+    ticket = rig.holder()
+    rig.hear("roll", number=15)
+    if ended:
+        rig.hear("open")
+    resubscribe(rig)
+    if announced:
+        rig.hear("roll", number=20)
+    assert vouches_after_a_change_of_server(rig, ticket, 9, **REPLICA) is vouched
+
+
+def test_records_that_cannot_have_lagged_account_for_a_whole_lease(rig):
+    """As after a move of a Cluster's slot, or with a number in REPLICAS."""
+    epoch = REPLICA | {"may_have_lagged": False}
+    assert vouches_after_a_change_of_server(rig, rig.holder(ttl=600), 500, **epoch) is True
 
 
 def test_a_holder_without_a_subscription_trusts_the_replica(rig):
@@ -418,6 +432,5 @@ def test_a_quick_failover_needs_no_start_time(rig):
     [("proof", LONGEST_DELAY, True), ("proof", LONGEST_DELAY + 1, False), ("", 500, True)],
 )
 def test_a_hand_over_is_not_put_back_once_its_tombstone_may_be_gone(rig, proof, silence, vouched):
-    rig.learn(11, needs_replica=True)
     ticket, epoch = rig.resting(proof=proof), {"previous": 10, "server_started": 0}
     assert vouches_after_a_change_of_server(rig, ticket, silence, **epoch) is vouched

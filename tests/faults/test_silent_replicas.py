@@ -155,7 +155,7 @@ def test_a_holder_is_told_of_a_flush_that_the_next_primary_missed(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "config"),
-    [("freeze", {"TTL": 30}), ("kill", {"TTL": 1}), ("freeze", {"TTL": 1, "REPLICAS": 1})],
+    [("freeze", {"TTL": 30}), ("kill", {"TTL": 4}), ("freeze", {"TTL": 1, "REPLICAS": 1})],
     ids=["within TTL", "refusing connections", "with a number"],
 )
 def test_a_holder_keeps_its_lock_through_a_slow_failover(

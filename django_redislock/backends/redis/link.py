@@ -246,7 +246,7 @@ class Link:
         if isinstance(result, bytes) and result.startswith(b"epoch "):
             epoch = protocol.epoch(result, self._clock(), identity, self.address)
             epoch.announced &= not self.refused  # to us, which is what vouching needs
-            epoch.needs_replica = bool(self._config.replicas)
+            epoch.may_have_lagged = identity.promoted and not self._config.replicas
             return Reply(subscription, epoch=epoch)
         if unacknowledged and _makes_sure(request, result):
             return unacknowledged

@@ -23,6 +23,7 @@ class Identity:
     primary_since: float
     started: float = math.inf
     started_ms: int = 0  # by its own clock; 0 if it may have older records from another primary
+    promoted: bool = False  # it has been a replica
 
     @functools.cached_property
     def name(self) -> bytes:
@@ -76,6 +77,7 @@ async def identify(wire: Wire, clock: Callable[[], float]) -> Identity:
         now if promoted else now - age,
         now - age,
         0 if promoted else max(int((server_now - age) * 1e3), 0),
+        promoted,
     )
 
 
