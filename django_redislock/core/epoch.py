@@ -274,6 +274,8 @@ class EpochTracker:
 
     def _subscription_rule(self, session: Session) -> bool | None:
         heard = self._roll_calls
+        if self.epoch.id < session.epoch.id:
+            return False  # a hidden failover has gone back, so no announcement will come
         if heard.subscription is not session.subscription or heard.latest < self.epoch.id:
             return None  # a reply has overtaken the announcements
         return heard.ended_earlier <= session.epoch.id

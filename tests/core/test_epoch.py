@@ -308,6 +308,15 @@ def test_the_subscription_must_be_open_and_on_the_new_epochs_server(rig, how):
     assert ticket.can_be_put_back(rig.now) is False
 
 
+@pytest.mark.parametrize("heard_its_roll_call", [False, True])
+def test_nothing_is_put_back_into_an_earlier_epoch(rig, heard_its_roll_call):
+    if heard_its_roll_call:
+        rig.hear("roll", number=10)
+    ticket = rig.holder()
+    rig.learn(5)
+    assert ticket.can_be_put_back(rig.now) is False
+
+
 # The silence rule.
 
 

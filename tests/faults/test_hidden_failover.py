@@ -88,6 +88,16 @@ def test_a_second_grant_to_the_same_waiter_does_not_pass_for_the_first(
         lease.release()
 
 
+def test_a_holder_is_told_of_a_return_to_before_a_flush(server, spawn):
+    assert is_free()
+    replica = server.client.dump("lock:")
+    server.client.flushall()
+    assert is_free()
+    holder = start_holder(spawn, options={"ttl": LONG})  # it has heard of no roll call
+    fail_over(server.client, replica, "lock:a")
+    assert holder.ask() == "lost"
+
+
 def release_twice_at_once(proxy, threads, lease):
     """The caller's try is slow, so the keeper sends one too. Both wait to be delivered."""
     callers_try, keepers_try = (proxy.delay_request(scripts.UNLOCK.sha) for _ in range(2))
