@@ -144,6 +144,8 @@ class EpochTracker:
         self.session = Session(self.epoch, None, open=False)
         self.seen_fence = 0  # the highest that was granted to this process in the epoch
         self.owes_answer = False  # to the roll call
+        # It goes on, perhaps because a hidden failover has undone our answer.
+        self.is_called_again = False
         self.wants_heartbeat = False  # the epoch may have changed, and only the store can say
         self.failing = False  # a request has failed since the last renewal
         self.changes = 0  # counts what may put a holder in doubt, or change what can be vouched for
@@ -212,7 +214,8 @@ class EpochTracker:
         """An id of 0 says that the store has forgotten, and that no epoch has begun yet."""
         if not (self._roll_calls.announced(subscription, epoch_id) if epoch_id else self.epoch.id):
             # The reply that is on its way still counts, or a slow process would never get one.
-            self.wants_heartbeat |= not 0 < epoch_id == self.epoch.id
+            self.is_called_again = 0 < epoch_id == self.epoch.id
+            self.wants_heartbeat |= not self.is_called_again
         elif epoch_id == self.epoch.id:
             self.owes_answer = True
             self.changes += 1
@@ -222,6 +225,7 @@ class EpochTracker:
 
     def heard_roll_call_end(self, subscription: Subscription) -> None:
         self._roll_calls.ended(subscription)
+        self.is_called_again = False
         self._wake_callers()
 
     def subscription_changed(self, subscription: Subscription) -> None:

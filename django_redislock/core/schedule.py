@@ -120,19 +120,21 @@ class Schedule:
         return tickets
 
     def heartbeat_at(self) -> float:
-        """The session's holders need one each second. For other tickets, any reply will do."""
-        session = self.tracker.session
-        if self.tracker.wants_heartbeat or self.can_answer():
+        """Holders and a roll call that goes on need one each second. Else any reply will do."""
+        tracker, session = self.tracker, self.tracker.session
+        if tracker.wants_heartbeat or (tracker.owes_answer and self.can_answer()):
             return 0
         if not self.tickets:
             return math.inf
-        if self.tracker.failing:
+        if tracker.failing:
             return self.heartbeat_sent_at + _PROBE_EVERY
-        shown_at = -math.inf if session.checked or session.unchecked else session.heard_at
+        is_needed = session.checked or session.unchecked or tracker.is_called_again
+        shown_at = -math.inf if is_needed else session.heard_at
         return max(shown_at, self.heartbeat_sent_at) + HEARTBEAT_EVERY
 
     def can_answer(self) -> bool:
-        """Whether the roll call is owed an answer, and every ticket is back."""
+        """Whether a roll call may lack our answer, and every ticket is back."""
         tracker = self.tracker
         is_reviewed = not self.tickets or (self._changes == tracker.changes and not self.changed)
-        return tracker.owes_answer and tracker.epoch.id > 0 and is_reviewed and not self._behind
+        is_called = tracker.owes_answer or tracker.is_called_again
+        return is_called and tracker.epoch.id > 0 and is_reviewed and not self._behind

@@ -202,7 +202,7 @@ class TicketTable:
         self, tracker: EpochTracker, request: Request, reply: Reply, session: Session
     ) -> None:
         if request.answers:
-            tracker.owes_answer = False
+            tracker.owes_answer = tracker.is_called_again = False
         if not session.check([id_ for id_, _ in request.witnesses], reply.missing, request.sent_at):
             tracker.end_session()
 

@@ -3,6 +3,7 @@
 To a client, that is a server whose data goes back in time, which is what these tests do.
 """
 
+import re
 import time
 
 import pytest
@@ -13,7 +14,7 @@ from django_redislock.backends.messages import GRACE
 from django_redislock.backends.redis import scripts
 from django_redislock.core.ticket import LEAVING
 
-from ..support.jobs import start_holder
+from ..support.jobs import GO_ON, STALL, start_holder
 from ..support.locks import is_free, waiters
 from ..support.waiting import wait_until
 
@@ -96,6 +97,22 @@ def test_a_holder_is_told_of_a_return_to_before_a_flush(server, spawn):
     holder = start_holder(spawn, options={"ttl": LONG})  # it has heard of no roll call
     fail_over(server.client, replica, "lock:a")
     assert holder.ask() == "lost"
+
+
+@pytest.mark.slow
+def test_an_answer_to_the_roll_call_that_was_lost_is_given_again(server, use_redis, spawn, threads):
+    use_redis(server.url, {"TTL": LONG})  # for so long would the answer be waited for
+    stalled = start_holder(spawn, "stalled")
+    stalled.ask(STALL)  # so that the roll call stays open
+    server.client.flushall()
+    taking = threads.submit(distributed_lock("a", wait=60).acquire)
+    roll = wait_until(
+        lambda: re.fullmatch(rb"(.* ,).+", server.client.hget("lock:", "roll") or b"")
+    )
+    server.client.hset("lock:", "roll", roll[1])
+    stalled.send(GO_ON)
+    taking.result(20).release()
+    assert stalled.ask() == "released"
 
 
 def release_twice_at_once(proxy, threads, lease):

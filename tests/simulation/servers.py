@@ -112,6 +112,9 @@ class Node:
     def has_ticket(self, id_):
         return bool(self._peek(self.state, 0, REGISTRY, b"ticket " + id_.encode()))
 
+    def is_calling_the_roll(self):
+        return bool(self._peek(self.state, 0, REGISTRY, b"roll"))
+
     def live_tickets(self, in_seconds=0.0):
         """The state of each ticket that has not expired by then, by id."""
         registry, now = self.state[b"keys"][REGISTRY], self.time_us() / 1000 + in_seconds * 1000

@@ -54,6 +54,7 @@ class Turn:
     outcome = None  # then "released", "lost" or "killed"
     excuse, excused_until = None, -math.inf  # why it may be overtaken while it is sure
     overlapped_at = math.inf  # when it first worked beside one that it conflicts with
+    offered_at = -math.inf
     was_uncounted = False  # a fault left it without a subscription in a roll call
     trace_lost = False  # Redis can no longer tell it so
 

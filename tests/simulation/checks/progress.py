@@ -103,8 +103,6 @@ class Progress:
         recounts = any(one.kind not in (FORGOT, FROZEN, SILENT_REPLICA) for one in troubles)
         end = began + GRACE * (recounts or self._on_new_server)
         longest = began + max(world.config.ttl, GRACE)
-        if world.proxied and any(one.kind == REPLACED for one in troubles):
-            end = longest  # a hidden failover can undo answers, and nobody answers twice
         for trouble in troubles:
             if trouble.kind != FORGOT and trouble.start < end + 1 and self._is_awaited(trouble):
                 end = max(end, min(trouble.end + AFTERMATH, longest))
@@ -181,11 +179,12 @@ class Progress:
 
     def saw_offer(self, node, id_):
         if turn := self._history.turns.get(id_):
-            turn.call.offered = True
+            turn.call.offered, turn.offered_at = True, node.clockwork.now
             self._clockwork.later(
                 OFFER_LEASE + 0.1, self._check_offer, node, turn, node.clockwork.now
             )
 
     def _check_offer(self, node, turn, made_at):
-        if turn.host.heard_at < made_at and turn.id in node.live_tickets():
+        is_latest = made_at == turn.offered_at  # a server that has gone back offers it anew
+        if is_latest and turn.host.heard_at < made_at and turn.id in node.live_tickets():
             raise Violation("progress", f"{turn} is silent, and keeps its offer", turn.name)

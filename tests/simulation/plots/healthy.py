@@ -97,3 +97,13 @@ def deploy_with_another_limit(world):
 def stall_in_the_queue(world):
     sends(world, "ask")
     world.deal(faults.stall, [world.hosts[0]], world.chance.uniform(6, 8))
+
+
+@plot(proxied=True, replicated=False, default_ttl=10, waits=[10], long_turns=0)
+def failover_behind_a_proxy_in_a_roll_call(world):
+    """It undoes the answers."""
+    world.deal(faults.flush)
+    world.clockwork.run(3, until=world.primary.is_calling_the_roll)
+    snapshot = world.primary.snapshot()
+    pause(world, 0.1, 1)
+    world.deal(faults.hidden_failover, snapshot)

@@ -58,5 +58,11 @@ PROTECTIONS = {
         "elif subscription is self.subscription:",
         "elif False:",
     ),
+    "answer-again": (
+        "failover-behind-a-proxy-in-a-roll-call",
+        Schedule.can_answer,
+        " or tracker.is_called_again",
+        "",
+    ),
     "riding-out-slowness": (None, _pause_after, "else Slow", "else Unacknowledged"),
 }
