@@ -15,7 +15,7 @@ class Primary:
     def __init__(self, wanted=None):
         self.now, self.offset, self.role = 0.0, 100, "master"
         self.listed, self.lag, self.behind = True, 0, 0
-        self.errors, self.found = {}, True
+        self.answers, self.found = {}, True
         self.replicas = Replicas(wanted, lambda: self.now)
 
     def write(self, after=0):
@@ -29,7 +29,7 @@ class Primary:
     async def call(self, commands, timeout):
         names = [command[0].decode() for command in commands]
         self.asked += names
-        return [self.errors.get(name) or self._reply(name) for name in names]
+        return [self.answers.get(name) or self._reply(name) for name in names]
 
     def _reply(self, name):
         if name == "SET":
@@ -113,18 +113,18 @@ def test_a_number_stays_strict():
 
 
 def test_an_error_that_passes_turns_nothing_off(primary):
-    primary.errors = {"WAIT": Slow("BUSY")}
+    primary.answers = {"WAIT": Slow("BUSY")}
     primary.write()
     assert isinstance(primary.failure, Unacknowledged)
-    primary.errors = {}
+    primary.answers = {}
     assert (primary.write(), primary.failure) == (["WAIT"], None)
 
 
 def test_a_count_that_fails_is_not_taken_for_no_replicas():
     primary = Primary()
-    primary.errors = {"INFO": Slow("BUSY")}
+    primary.answers = {"INFO": Slow("BUSY")}
     assert primary.write() == ["INFO", "look-up"]
-    primary.errors = {}
+    primary.answers = {}
     assert primary.write() == ["INFO", "WAIT"]
 
 
@@ -144,8 +144,24 @@ def test_a_first_wait_that_gets_no_reply_does_not_leave_the_replica_out(monkeypa
 
 
 def test_even_a_refusal_is_not_for_good(primary):
-    primary.errors = {"WAIT": Refused("NOPERM")}
+    primary.answers = {"WAIT": Refused("NOPERM")}
     assert (primary.write(), primary.failure) == (["WAIT"], None)
     assert primary.write(after=29) == []
-    primary.errors = {}
+    primary.answers = {}
     assert primary.write(after=2) == ["INFO", "WAIT"]
+
+
+def test_calls_that_overlap_do_not_keep_each_other_probing_a_placeholder():
+    primary = Primary()
+    placeholder = b"connected_slaves:1\nslave0:ip=0.0.0.0,port=0,state=online,offset=0"
+    primary.answers["INFO"], primary.lag = placeholder, 1
+
+    async def overtaken_call(commands, timeout):
+        del primary.call
+        assert primary.write() == ["INFO", "WAIT", "INFO"]
+        primary.asked.clear()
+        return await primary.call(commands, timeout)
+
+    primary.call = overtaken_call
+    assert (primary.write(), primary.failure) == (["INFO"], None)
+    assert primary.write(after=1) == []

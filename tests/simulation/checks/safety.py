@@ -97,6 +97,7 @@ class Safety:
 
     def saw_hidden_failover(self):
         """A ticket may go later, with a lease that was shortened. So the time starts then."""
+        self.saw_forgetting()
         for turn in self._history.turns.values():
             # Like any failover, it can undo the forced release that the holder was to hear of.
             turn.trace_lost |= turn.excuse not in (None, HIDDEN_FAILOVER)

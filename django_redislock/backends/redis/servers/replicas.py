@@ -81,7 +81,9 @@ class Replicas:
         elif began >= self.count_at:
             # INFO goes first, or our own write could make a new replica seem to be behind.
             info, *results = await wire.call([REPLICATION, *commands], timeout)
-            if not (replicas := self._count(info)):
+            # Another call may have probed meanwhile. Slow ones would keep each other probing.
+            was_probed, replicas = self._clock() < self.count_at, self._count(info)
+            if not replicas or (was_probed and replicas[0].is_placeholder):
                 return results, await self._go_on_alone(wire, began)
             if replicas[0].is_placeholder:  # only WAIT can tell, so the count is still due
                 wait, self.count_at = min(wait, _PLACEHOLDER_WAIT), began
