@@ -170,9 +170,9 @@ class Progress:
     def _in_first_moment(self, call, troubles):
         """A waiter's turn begins with a short lease, until Redis has heard from it."""
         claimed_at = call.granted_at + 0.1 + 3 * call.host.round_trip
-        return call.offered and any(
-            one.start < claimed_at and one.kind != FORGOT and call.turns[0].id not in one.kept
-            for one in troubles
+        offered = {turn.id for turn in call.turns if turn.offered_at > -math.inf}
+        return any(
+            one.start < claimed_at and one.kind != FORGOT and offered - one.kept for one in troubles
         )
 
     # A silent waiter holds up its queue only briefly.
