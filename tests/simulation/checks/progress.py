@@ -119,7 +119,10 @@ class Progress:
         """It was told that the lock is busy, or that Redis is unavailable."""
         # A request on a new connection takes several round trips, and so can outlast its cause.
         began = self._clockwork.now - self._a_few_requests(call.host)
-        troubles = self._history.troubles_of(call.host, began)
+        # A process that was frozen learns only now how its request ended.
+        frozen = [one for one in self._history.troubles_of(call.host, began) if one.kind == FROZEN]
+        since = min([began, *(one.start for one in frozen)])
+        troubles = self._history.troubles_of(call.host, since)
         if call.host.process.clock() < call.give_up_at:
             if not (unavailable and any(one.kind in MAY_END_A_WAIT for one in troubles)):
                 text = f"{call} gets an error while its wait has time left"
