@@ -105,6 +105,8 @@ class Safety:
 
     def saw_forgetting(self):
         """Only the lack of its ticket could tell one that a hidden failover let another pass."""
+        if b"PUBLISH" in self._world.refused:  # then only a tombstone tells of a forced release
+            self.saw_change_of_server()
         for overlap in self._overlaps:
             for turn in overlap:
                 turn.trace_lost |= turn.excuse == HIDDEN_FAILOVER and not turn.outcome
