@@ -213,7 +213,7 @@ async def renew(
     keeper: Keeper, tickets: Sequence[Ticket], port: Port, give_up_at: float = -math.inf
 ) -> None:
     """Ask the store now. Raises `LockUnavailable` if it is down, or slow until `give_up_at`."""
-    timeout = timeout_for(min(ticket.ttl for ticket in tickets))
+    timeout = timeout_for(tickets)
     started, failures = keeper.clock(), 0
     while pending := [t for t in tickets if t.state == HOLDING and t.asked_at < started]:
         news = _news_of(pending[0])

@@ -143,6 +143,7 @@ class EpochTracker:
         self.last_id = 0  # of the last epoch that was known
         self.session = Session(self.epoch, None, open=False)
         self.seen_fence = 0  # the highest that was granted to this process in the epoch
+        self.round_trip = 0.0  # how long the last request took that was confirmed
         self.owes_answer = False  # to the roll call
         # It goes on, perhaps because a hidden failover has undone our answer.
         self.is_called_again = False
@@ -180,7 +181,7 @@ class EpochTracker:
             session.heard_at = sent_at
         if fence > self.seen_fence:
             self.seen_fence = fence
-        self.wants_heartbeat = False
+        self.wants_heartbeat, self.round_trip = False, now - sent_at
         return session
 
     def learn(self, named: Epoch, epoch: Epoch, subscription: Subscription | None) -> None:

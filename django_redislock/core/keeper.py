@@ -18,7 +18,7 @@ import logging
 import math
 import random
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 
 from ..backends.base import BaseBackend
@@ -189,8 +189,7 @@ class Keeper:
         try:
             with self.mutex:
                 requests, released = self._gather(self.clock(), schedules)
-            ttls = [t.ttl for request in requests for t in request.tickets if t.state == HOLDING]
-            timeout = timeout_for(min(ttls, default=math.inf))
+            timeout = timeout_for(t for one in requests for t in one.tickets if t.state == HOLDING)
             if requests and not self.stopped:
                 outcomes = await port.exchange(self.backend, requests, timeout)
                 for request, outcome in zip(requests, outcomes, strict=True):
@@ -246,6 +245,9 @@ def _warn_soon(text: str, *values: object) -> None:
         report_soon(functools.partial(logger.warning, text, *values))
 
 
-def timeout_for(ttl: float) -> float:
-    """Short enough to renew again within the lease, when a reply goes missing."""
-    return min(TIMEOUT, max(ttl / 4, 0.05))
+def timeout_for(holders: Iterable[Ticket]) -> float:
+    """Short enough to renew again within each lease, when a reply goes missing.
+
+    But long enough for a slow link, or one short lease would fail all that share its exchanges.
+    """
+    return min([TIMEOUT, *(max(t.ttl / 4, 2 * t.tracker.round_trip, 0.05) for t in holders)])

@@ -6,6 +6,7 @@ import logging
 import pytest
 
 from django_redislock.backends.messages import GRACE, Epoch, Moving, NoReply, Reply, Shard
+from django_redislock.core import callers
 from django_redislock.core.epoch import SURE_FOR
 from django_redislock.core.ports import run_blocking
 from django_redislock.core.schedule import STEPS
@@ -45,6 +46,15 @@ def test_check_ins_and_frequent_renewals_do_for_heartbeats(rig):
     assert times_of(sent, holder) == [0.5, 1, 1.5]
     assert times_of(sent) == []
     assert set(rig.timeouts) == {2, 1.5 / 4}
+
+
+def test_a_short_lease_leaves_a_slow_link_time_to_reply(rig):
+    rig.round_trip = 0.5
+    rig.holder()
+    rig.run(2)
+    run_blocking(callers.take(rig.keeper, [rig.new(ttl=1.5)], rig.now, rig))
+    rig.run(3)
+    assert set(rig.timeouts) == {2, 1}
 
 
 def test_frequent_renewals_do_for_heartbeats_in_a_later_session_too(rig):
