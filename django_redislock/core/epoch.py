@@ -117,6 +117,7 @@ class _RollCalls:
         self._has_ended |= subscription is self.subscription
 
     def ended_between(self, old_id: int, new_id: int) -> bool:
+        """Whether the roll call of an epoch between those two was heard to end."""
         last = self.latest if self._has_ended and self.latest < new_id else self.ended_earlier
         return old_id < last < new_id
 
@@ -145,7 +146,7 @@ class EpochTracker:
         self.seen_fence = 0  # the highest that was granted to this process in the epoch
         self.round_trip = 0.0  # how long the last request took that was confirmed
         self.owes_answer = False  # to the roll call
-        # It goes on, perhaps because a hidden failover has undone our answer.
+        # The roll call goes on, perhaps because a hidden failover has undone our answer.
         self.is_called_again = False
         self.wants_heartbeat = False  # the epoch may have changed, and only the store can say
         self.failing = False  # a request has failed since the last renewal
