@@ -74,6 +74,8 @@ class Caller:
         wait = wait or chance.choice(world.waits)
         call = Call(self.host, lease, terms, wait, {hold.name: hold.ticket.id for hold in holds})
         self._history.begin(call)
+        if adopts:
+            self._history.adoptions.append(call)
         self._interruptible, began = True, False
         try:
             await lease.take(call.give_up_at, self.process, adopts)

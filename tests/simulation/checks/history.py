@@ -82,6 +82,7 @@ class History:
         self.calls = {}  # until they end
         self.turns = {}  # by id, until they end
         self.names = {}  # by id, also after that
+        self.adoptions = []  # the calls that came with a hand-over's token
         self.troubles = []
         self.lines = []
         self._clockwork = clockwork

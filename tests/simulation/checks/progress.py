@@ -143,7 +143,7 @@ class Progress:
             return
         if self._roll_call_is_too_short(call.host, troubles):
             return
-        if self._failover_was_too_long(call):
+        if self._failover_was_too_long(call) or self._permit_was_put_back_twice(call, troubles):
             return
         harmless = (FORGOT,) if ttl < 10 else (FORGOT, SILENT_REPLICA)
         if all(one.kind in harmless for one in troubles):
@@ -169,6 +169,17 @@ class Progress:
         began, ended = self._silent_failover
         last_heard = began - HEARD_WITHIN - 2 * call.host.round_trip
         return ended > call.asked_at and ended > last_heard + self._world.config.ttl
+
+    def _permit_was_put_back_twice(self, call, troubles):
+        """Without messages, a sender learns only from its next poll that its token was used."""
+        if not (b"PUBLISH" in self._world.refused and call.terms.mode.isdigit()):
+            return False
+        return any(
+            adoption.name == call.name and adoption.asked_at < one.start < adoption.granted_at + 1
+            for adoption in self._history.adoptions
+            if adoption.granted_at < math.inf
+            for one in troubles
+        )
 
     def _in_first_moment(self, call, troubles):
         """A waiter's turn begins with a short lease, until Redis has heard from it."""
