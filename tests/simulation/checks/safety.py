@@ -104,9 +104,9 @@ class Safety:
             self._excuse(turn, HIDDEN_FAILOVER, math.inf)
 
     def saw_forgetting(self):
-        """Only the lack of its ticket could tell one that a hidden failover let another pass."""
-        if b"PUBLISH" in self._world.refused:  # then only a tombstone tells of a forced release
-            self.saw_change_of_server()
+        for turn in self._history.turns.values() if b"PUBLISH" in self._world.refused else ():
+            turn.trace_lost |= bool(turn.excuse)  # with no message, only a tombstone could tell it
+        # Only the lack of its ticket could tell one that a hidden failover let another pass.
         for overlap in self._overlaps:
             for turn in overlap:
                 turn.trace_lost |= turn.excuse == HIDDEN_FAILOVER and not turn.outcome
