@@ -300,7 +300,8 @@ class EpochTracker:
         # every failover. It trusts the replica, which the guarantees list as a limit.
         if not (self.epoch.may_have_lagged and (subscription := session.subscription)):
             return True
-        # Its deadline may have passed and been moved on since. Then it has heard what it missed.
+        # The subscription's deadline may have passed and been moved on since, which the times
+        # below don't show. But then the process has read the end of any roll call that it missed.
         if self._roll_calls.ended_between(session.epoch.id, self.epoch.id):
             return False
         ends_at = min(subscription.deadline, session.heard_at + subscription.longest_roll_call)

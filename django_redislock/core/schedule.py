@@ -120,7 +120,7 @@ class Schedule:
         return tickets
 
     def heartbeat_at(self) -> float:
-        """Holders and a roll call that goes on need one each second. Else any reply will do."""
+        """One is due each second for holders, or in a roll call. Otherwise any reply will do."""
         tracker, session = self.tracker, self.tracker.session
         if tracker.wants_heartbeat or (tracker.owes_answer and self.can_answer()):
             return 0

@@ -399,7 +399,9 @@ def test_a_replica_must_take_over_while_a_roll_call_would_still_wait(
         ((29, 31, 33), "elsewhere", False),
     ],
 )
-def test_or_while_the_old_primary_was_found_down(rig, times, address, vouched):
+def test_a_replica_may_take_over_later_if_the_old_primary_was_found_down(
+    rig, times, address, vouched
+):
     ticket = rig.holder(ttl=600)
     find_down(rig, *times, address=address)
     assert vouches_after_a_change_of_server(rig, ticket, 35, **REPLICA) is vouched
@@ -407,7 +409,7 @@ def test_or_while_the_old_primary_was_found_down(rig, times, address, vouched):
 
 @pytest.mark.parametrize("announced", [False, True])
 @pytest.mark.parametrize(("ended", "vouched"), [(False, True), (True, False)])
-def test_but_not_after_a_roll_call_was_heard_to_end_there(rig, ended, announced, vouched):
+def test_no_replica_is_trusted_after_a_roll_call_was_heard_to_end(rig, ended, announced, vouched):
     ticket = rig.holder()
     rig.hear("roll", number=15)
     if ended:

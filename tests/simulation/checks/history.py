@@ -34,7 +34,6 @@ class Call:
 
     granted_at = math.inf
     waiting = True
-    offered = False  # a name came to it from the queue
 
     def __init__(self, host, lease, terms, wait, ids):
         """`ids` has each name's ticket."""
@@ -43,6 +42,11 @@ class Call:
         self.give_up_at = host.process.clock() + wait  # by that clock, unlike the other times
         self.turns = [Turn(self, name, id_) for name, id_ in ids.items()]
         self.name = self.turns[0].name
+
+    @property
+    def offered(self):
+        """The ids of its tickets whose names came from the queue."""
+        return {turn.id for turn in self.turns if turn.offered_at > -math.inf}
 
     def __str__(self):
         return str(self.turns[0])
@@ -54,7 +58,7 @@ class Turn:
     outcome = None  # then "released", "lost" or "killed"
     excuse, excused_until = None, -math.inf  # why it may be overtaken while it is sure
     overlapped_at = math.inf  # when it first worked beside one that it conflicts with
-    offered_at = -math.inf
+    offered_at = -math.inf  # when its name last came to it from the queue
     was_uncounted = False  # a fault left it without a subscription in a roll call
     trace_lost = False  # Redis can no longer tell it so
 

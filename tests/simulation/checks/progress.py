@@ -184,16 +184,16 @@ class Progress:
     def _in_first_moment(self, call, troubles):
         """A waiter's turn begins with a short lease, until Redis has heard from it."""
         claimed_at = call.granted_at + 0.1 + 3 * call.host.round_trip
-        offered = {turn.id for turn in call.turns if turn.offered_at > -math.inf}
         return any(
-            one.start < claimed_at and one.kind != FORGOT and offered - one.kept for one in troubles
+            one.start < claimed_at and one.kind != FORGOT and call.offered - one.kept
+            for one in troubles
         )
 
     # A silent waiter holds up its queue only briefly.
 
     def saw_offer(self, node, id_):
         if turn := self._history.turns.get(id_):
-            turn.call.offered, turn.offered_at = True, node.clockwork.now
+            turn.offered_at = node.clockwork.now
             self._clockwork.later(
                 OFFER_LEASE + 0.1, self._check_offer, node, turn, node.clockwork.now
             )
