@@ -1,10 +1,6 @@
 """Distributed locks for Django, on the django-redis connection."""
 
-from .api.lease import Lease, current_lease
-from .api.lock import Lock, aresume, distributed_lock, resume
-from .api.names import lock_name
-from .backends.history.events import Event
-from .backends.info import HolderInfo, LockInfo, WaiterInfo
+from .contract.info import HolderInfo, LockInfo, WaiterInfo
 from .exceptions import (
     InvalidLock,
     LockBusy,
@@ -14,6 +10,10 @@ from .exceptions import (
     LockNameTooLong,
     LockUnavailable,
 )
+from .history.events import Event
+from .leases.lease import Lease, current_lease
+from .lock import Lock, aresume, distributed_lock, resume
+from .names import lock_name
 from .operations.history import list_events
 from .operations.inspection import force_release, get_lock, list_locks
 

@@ -7,9 +7,9 @@ from typing import Any
 from django.db import connections, transaction
 from django.db.models import Q, QuerySet
 
-from .api.lease import Lease
-from .api.scope import open_scopes
 from .exceptions import InvalidLock, LockLost
+from .leases.lease import Lease
+from .leases.scope import open_scopes
 
 
 def fenced_update(queryset: QuerySet[Any], field: str, /, **values: Any) -> int:

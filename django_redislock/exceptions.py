@@ -8,7 +8,7 @@ from django.core.exceptions import BadRequest, ImproperlyConfigured
 from django.core.management.base import CommandError
 
 if TYPE_CHECKING:
-    from .backends.info import HolderInfo
+    from .contract.info import HolderInfo
 
 
 class LockError(CommandError):

@@ -5,7 +5,7 @@ from typing import Any
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from .backends.info import LockInfo
+from .contract.info import LockInfo
 from .utils.text import printable
 
 

@@ -11,19 +11,19 @@ from django.db.models import Model
 from django.test import override_settings
 
 from . import conf
-from .api.lease import Lease, current_lease, state_of
-from .api.names import check_names, in_namespace
-from .api.options import check_options
-from .api.state import LeaseState
 from .backends import get_backend, retire_backends
-from .backends.messages import Terms
 from .backends.redis import RedisBackend
-from .backends.redis.servers.topology import FixedServers, Topology
+from .contract.messages import Terms
 from .core.hold import Hold
 from .core.ports import BLOCKING, run_blocking
 from .core.process import keeper_of
 from .exceptions import InvalidLock, LockMisconfigured
+from .leases.lease import Lease, current_lease, state_of
+from .leases.options import check_options
+from .leases.state import LeaseState
+from .names import check_names, in_namespace
 from .orm.transaction import FAILED
+from .redis_client.topology import FixedServers, Topology
 from .utils import testruns
 from .utils.clock import monotonic
 
@@ -45,7 +45,7 @@ class FakeBackend(RedisBackend):
             raise LockMisconfigured(
                 "FakeBackend needs fakeredis with Lua: pip install 'fakeredis[lua]'."
             )
-        from .backends.redis.servers.fake import fake_pool
+        from .redis_client.fake import fake_pool
 
         return FixedServers(self.config.key_prefix, {"": fake_pool()})
 

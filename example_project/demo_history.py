@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from django_redislock.backends import get_backend
-from django_redislock.backends.history.events import Event, Kind, encode, utc
-from django_redislock.backends.history.store import HOUR, Tally
+from django_redislock.history.events import Event, Kind, encode, utc
+from django_redislock.history.store import HOUR, Tally
 
 IMPORT = {"name": "import:supplier-7", "label": "command import_catalogue"}
 STOCKTAKE = {

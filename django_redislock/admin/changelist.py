@@ -18,7 +18,7 @@ from django.urls import reverse
 from django.utils.translation import gettext_lazy as _
 
 from .. import conf
-from ..backends.info import LockInfo
+from ..contract.info import LockInfo
 from ..exceptions import LockError
 from ..models import Lock
 from ..operations.display import by_urgency

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from django.utils.timezone import localtime
 from django.utils.translation import gettext as _
 
-from ..backends.history.events import utc
-from ..backends.history.store import HOUR, Tally
+from ..history.events import utc
+from ..history.store import HOUR, Tally
 from ..operations import display
 
 HOURS = 24

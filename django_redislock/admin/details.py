@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 
 from ..backends import get_backend
-from ..backends.info import LockInfo
+from ..contract.info import LockInfo
 from ..exceptions import LockError
 from ..operations import display
 from ..operations.deadlocks import find_awaited

@@ -13,9 +13,9 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
 from .. import conf
-from ..backends.history.events import Event
 from ..beat.ticks import Tick, list_ticks
 from ..exceptions import LockError, LockMisconfigured
+from ..history.events import Event
 from ..operations import display
 from ..operations.history import (
     Contention,

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote_to_bytes, urlencode
 from django.core.exceptions import BadRequest
 from django.http import QueryDict
 
-from ..backends.info import HolderInfo, LockInfo
+from ..contract.info import HolderInfo, LockInfo
 from ..utils.text import from_bytes, to_bytes
 
 

@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ..backends.info import HolderInfo
+from ..contract.info import HolderInfo
 from ..exceptions import LockError
 from ..models import Lock
 from ..operations import display

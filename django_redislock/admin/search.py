@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 
 from django.utils.text import smart_split, unescape_string_literal
 
-from ..backends.history.events import Event
-from ..backends.info import HolderInfo, LockInfo
+from ..contract.info import HolderInfo, LockInfo
+from ..history.events import Event
 from ..operations.names import spell
 
 

@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from .. import conf
-from ..backends.info import LockInfo
+from ..contract.info import LockInfo
 from ..exceptions import LockUnavailable
 from ..operations import display
 from ..operations.inspection import get_locks

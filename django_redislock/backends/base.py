@@ -1,8 +1,8 @@
 """The contract of a backend: it stores tickets, and reports on them.
 
 A ticket is one caller's place in one lock's line. The core decides when to ask, renew and unlock,
-and what a holder may believe. The backend decides who holds. `messages.py` explains each request
-and verdict, and `tests/backends/` checks the following on every backend.
+and what a holder may believe. The backend decides who holds. `contract/messages.py` explains each
+request and verdict, and `tests/backends/` checks the following on every backend.
 
 Safety
 
@@ -41,13 +41,13 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from ..conf import Config
+from ..contract.info import FoundNames, LockInfo
+from ..contract.messages import TIMEOUT, Observer, Outcome, Request, Shard
+from ..contract.report import ServerReport
+from ..contract.stacks import TIME_TO_ANSWER, Stack, runner_of
 from ..exceptions import LockMisconfigured
+from ..history.recorder import History
 from ..utils.threads import Mutex
-from .history.recorder import History
-from .info import FoundNames, LockInfo
-from .messages import TIMEOUT, Observer, Outcome, Request, Shard
-from .report import ServerReport
-from .stacks import TIME_TO_ANSWER, Stack, runner_of
 
 
 class BaseBackend(ABC):

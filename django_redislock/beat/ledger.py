@@ -20,8 +20,8 @@ import threading
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from ..backends.redis.servers.server import Server
 from ..exceptions import LockUnavailable
+from ..redis_client.server import Server
 from ..utils.clock import monotonic
 from ..utils.threads import Daemon
 from .records import Record, field_of, parse_lines

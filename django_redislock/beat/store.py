@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ..backends import get_backend
-from ..backends.messages import TIMEOUT
-from ..backends.redis.servers.errors import Refused
-from ..backends.redis.servers.replicas import Replicas
-from ..backends.redis.servers.script import Script
-from ..backends.redis.servers.server import Server, try_twice
-from ..backends.redis.servers.subscriber import Subscriber
-from ..backends.redis.servers.topology import Topology
+from ..contract.messages import TIMEOUT
 from ..exceptions import LockUnavailable
+from ..redis_client.errors import Refused
+from ..redis_client.replicas import Replicas
+from ..redis_client.script import Script
+from ..redis_client.server import Server, try_twice
+from ..redis_client.subscriber import Subscriber
+from ..redis_client.topology import Topology
 from ..utils.clock import monotonic
 from ..utils.coroutines import run_blocking
 from ..utils.text import to_bytes

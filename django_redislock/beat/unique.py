@@ -8,9 +8,9 @@ from typing import Any
 
 from celery.beat import BeatLazyFunc, SchedulingError
 
-from ..api.tasks.celery import CeleryTask
-from ..api.tasks.requests import RunRequest
-from ..api.tasks.rules import rules_of
+from ..tasks.celery import CeleryTask
+from ..tasks.requests import RunRequest
+from ..tasks.rules import rules_of
 from .timing import Entry
 
 logger = logging.getLogger("django_redislock")

@@ -16,7 +16,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
-from ..backends.messages import GRACE, TIMEOUT, Moving, Reply, Slow, Unacknowledged, Unreachable
+from ..contract.messages import GRACE, TIMEOUT, Moving, Reply, Slow, Unacknowledged, Unreachable
 from ..exceptions import LockBusy, LockLost, LockUnavailable
 from .keeper import Keeper, timeout_for
 from .ports import Port

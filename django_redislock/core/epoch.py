@@ -44,7 +44,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 
-from ..backends.messages import GRACE, Epoch, Shard, Subscription
+from ..contract.messages import GRACE, Epoch, Shard, Subscription
 
 _MARGIN = 0.25  # for clocks that run at different rates, and for the age of a look-up
 SURE_FOR = GRACE - _MARGIN

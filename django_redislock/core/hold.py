@@ -11,7 +11,7 @@ from collections.abc import Callable
 from django.dispatch import Signal
 
 from .. import signals
-from ..backends.messages import Terms
+from ..contract.messages import Terms
 from ..utils import threads
 from .keeper import Keeper
 from .ticket import HOLDING, LOST, UNRELEASED, Ticket

@@ -22,7 +22,7 @@ from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
 
 from ..backends.base import BaseBackend
-from ..backends.messages import (
+from ..contract.messages import (
     GRACE,
     TIMEOUT,
     Epoch,

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Awaitable, Hashable, Sequence
 
 from ..backends.base import BaseBackend
-from ..backends.messages import TIMEOUT, NoReply, Outcome, Request
+from ..contract.messages import TIMEOUT, NoReply, Outcome, Request
 from ..utils import threads
 from ..utils.coroutines import in_thread, run_blocking, settle
 

@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeVar
 from asgiref.sync import sync_to_async
 
 from ..backends.base import BaseBackend
-from ..backends.messages import TIMEOUT, Outcome, Request
+from ..contract.messages import TIMEOUT, Outcome, Request
 from ..utils import threads
 from ..utils.coroutines import call_on_loop, in_thread, run_blocking, settle
 from . import pipeline

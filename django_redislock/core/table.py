@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from ..backends.messages import (
+from ..contract.messages import (
     PAUSED,
     Down,
     Intent,

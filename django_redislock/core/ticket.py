@@ -18,7 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..backends.messages import LONGEST_DELAY, OFFER_LEASE, TIMEOUT, Intent, Terms, Verdict
+from ..contract.messages import LONGEST_DELAY, OFFER_LEASE, TIMEOUT, Intent, Terms, Verdict
 from .epoch import SURE_FOR, EpochTracker, Session
 
 WAITING = "waiting"  # its caller is to ask, and no reply says that the store has it

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from django.core.management.base import BaseCommand
 
-from ..backends.info import LockInfo
+from ..contract.info import LockInfo
 from ..operations import display
 from ..operations.names import spell
 from ..utils.text import printable

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..api.lease import Lease, state_of
+from ..leases.lease import Lease, state_of
 from .watchdog import __file__ as _WATCHDOG_FILE
 
 _POLL = 0.025

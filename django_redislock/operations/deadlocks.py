@@ -15,8 +15,8 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator
 
 from ..backends.base import BaseBackend
-from ..backends.info import HolderInfo, LockInfo, WaiterInfo
-from ..backends.stacks import Runner, runner_of
+from ..contract.info import HolderInfo, LockInfo, WaiterInfo
+from ..contract.stacks import Runner, runner_of
 from ..exceptions import LockUnavailable
 from ..utils.clock import monotonic
 

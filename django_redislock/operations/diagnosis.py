@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ..backends.base import BaseBackend
-from ..backends.info import HolderInfo, LockInfo
+from ..contract.info import HolderInfo, LockInfo
 from .deadlocks import Circle, find_deadlocks
 from .names import shorten
 

@@ -11,10 +11,10 @@ from django.utils.timezone import localtime
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ..api.labels import is_mark
-from ..backends.history.events import Event, Kind
-from ..backends.history.store import Tally
-from ..backends.info import HolderInfo, LockInfo, WaiterInfo
+from ..contract.info import HolderInfo, LockInfo, WaiterInfo
+from ..history.events import Event, Kind
+from ..history.store import Tally
+from ..leases.labels import is_mark
 from ..utils.text import printable
 from .names import shorten, spell
 

@@ -9,8 +9,8 @@ from datetime import datetime
 from typing import Any
 
 from ..backends import get_backend
-from ..backends.history.events import Event, utc
-from ..backends.history.store import Tally
+from ..history.events import Event, utc
+from ..history.store import Tally
 from ..utils.durations import Duration, to_seconds
 from .names import check_text, name_matches
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .. import signals
 from ..backends import get_backend
-from ..backends.info import HolderInfo, LockInfo
+from ..contract.info import HolderInfo, LockInfo
 from ..exceptions import LockUnavailable
 from ..orm.fence import forget_min_hold
 from ..utils.text import printable

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from django.utils.translation import gettext as _
 
 from ..backends import get_backend
-from ..backends.info import HolderInfo, LockInfo
-from ..backends.stacks import TIME_TO_ANSWER, Stack, runner_of
+from ..contract.info import HolderInfo, LockInfo
+from ..contract.stacks import TIME_TO_ANSWER, Stack, runner_of
 
 _ASKED_AT_ONCE = 32
 

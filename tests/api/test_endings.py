@@ -14,10 +14,10 @@ import pytest
 from django.db import transaction
 
 from django_redislock import LockLost, current_lease, distributed_lock, get_lock
-from django_redislock.api import blocks
-from django_redislock.api.async_scope import AsyncScope
-from django_redislock.api.scope import Scope
-from django_redislock.api.state import LeaseState
+from django_redislock.leases import blocks
+from django_redislock.leases.async_scope import AsyncScope
+from django_redislock.leases.scope import Scope
+from django_redislock.leases.state import LeaseState
 from django_redislock.testing import lose_lease
 
 from ..support.children import program_environment

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from django_redislock import aresume, distributed_lock, get_lock, resume
-from django_redislock.api.runners import collector_has_interrupted_us
+from django_redislock.leases.runners import collector_has_interrupted_us
 
 from ..support.children import ROOT
 

@@ -187,7 +187,7 @@ class TestATaskThatAHookSends:
             assert threads.submit(distributed_lock("a").try_acquire).result() is None
 
     def test_it_gives_up_on_a_hook_that_hangs(self, redislock, threads, monkeypatch):
-        monkeypatch.setattr("django_redislock.api.busy.LONGEST_HOOKS", 0.05)
+        monkeypatch.setattr("django_redislock.leases.busy.LONGEST_HOOKS", 0.05)
         gave_up = threading.Event()
 
         def task():

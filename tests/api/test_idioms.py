@@ -27,7 +27,7 @@ from django_redislock import (
     get_lock,
     lock_name,
 )
-from django_redislock.api.lease import state_of
+from django_redislock.leases.lease import state_of
 from django_redislock.testing import fake_locks, held_elsewhere, lose_lease
 
 from ..app.models import Account

@@ -9,7 +9,7 @@ import pytest
 from django_redislock import LockLost, LockUnavailable, distributed_lock, get_lock, list_locks
 from django_redislock.backends import get_backend
 from django_redislock.backends.database.table import TABLE
-from django_redislock.backends.messages import Intent, Terms
+from django_redislock.contract.messages import Intent, Terms
 from django_redislock.models import LockRow
 
 from ..support.databases import stores

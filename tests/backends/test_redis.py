@@ -12,8 +12,8 @@ from unittest import mock
 import pytest
 
 from django_redislock import LockBusy, LockLost, distributed_lock, get_lock
-from django_redislock.api.lease import state_of
 from django_redislock.backends.redis import scripts
+from django_redislock.leases.lease import state_of
 
 from ..support.jobs import hold
 from ..support.locks import is_free, leftovers, waiters

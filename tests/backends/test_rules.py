@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import pytest
 
 from django_redislock.backends.database.rules import SECOND, Lock, Row
-from django_redislock.backends.messages import Intent, Terms
 from django_redislock.backends.redis import scripts
+from django_redislock.contract.messages import Intent, Terms
 
 from ..support.scripts import TTL_MS, Scripts, intent_text
 

@@ -4,8 +4,7 @@ import collections
 import random
 import types
 
-from django_redislock.backends.history.recorder import History
-from django_redislock.backends.messages import (
+from django_redislock.contract.messages import (
     EXCLUSIVE,
     Epoch,
     Message,
@@ -16,6 +15,7 @@ from django_redislock.backends.messages import (
 )
 from django_redislock.core.keeper import Keeper
 from django_redislock.core.ports import run_blocking
+from django_redislock.history.recorder import History
 
 SHARD = Shard(b"lock:")
 START = 1000.0

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from django_redislock import LockBusy, LockLost, LockUnavailable
-from django_redislock.backends.messages import (
+from django_redislock.contract.messages import (
     GRACE,
     TIMEOUT,
     Down,

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from django_redislock.backends.messages import GRACE, Epoch, Moving, NoReply, Reply, Shard
+from django_redislock.contract.messages import GRACE, Epoch, Moving, NoReply, Reply, Shard
 from django_redislock.core import callers
 from django_redislock.core.epoch import SURE_FOR
 from django_redislock.core.ports import run_blocking

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from django_redislock.backends.messages import Epoch, NoReply, Request
+from django_redislock.contract.messages import Epoch, NoReply, Request
 from django_redislock.core import pipeline
 from django_redislock.core.ports import ASYNC
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from django_redislock.backends.messages import (
+from django_redislock.contract.messages import (
     EXCLUSIVE,
     PAUSED,
     Epoch,

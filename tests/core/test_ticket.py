@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from django_redislock.backends.messages import (
+from django_redislock.contract.messages import (
     LONGEST_DELAY,
     Epoch,
     NoReply,

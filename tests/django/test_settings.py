@@ -21,7 +21,7 @@ from django_redislock import (
     get_lock,
 )
 from django_redislock.backends import get_backend
-from django_redislock.backends.redis.servers.caches import topology_of_cache
+from django_redislock.redis_client.caches import topology_of_cache
 
 from ..support.children import program_environment
 from ..support.servers import cache_settings, free_port

@@ -8,7 +8,7 @@ import pytest
 from django.core.cache import cache
 
 from django_redislock import distributed_lock
-from django_redislock.backends.messages import GRACE
+from django_redislock.contract.messages import GRACE
 from django_redislock.core.ticket import Ticket
 
 from ..support.jobs import start_holder, start_newcomer

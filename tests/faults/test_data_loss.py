@@ -7,7 +7,7 @@ import pytest
 from django.core.cache import cache
 
 from django_redislock import LockBusy, LockLost, LockUnavailable, distributed_lock, get_lock
-from django_redislock.backends.messages import GRACE
+from django_redislock.contract.messages import GRACE
 
 from ..support.contention import Contention, assert_one_at_a_time
 from ..support.jobs import hold

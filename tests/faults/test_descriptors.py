@@ -10,7 +10,7 @@ import redis
 
 from django_redislock import distributed_lock
 from django_redislock.backends import get_backend
-from django_redislock.backends.redis.servers.stream import Stream
+from django_redislock.redis_client.stream import Stream
 
 from ..beat.programs import Site
 from ..support.jobs import start_holder

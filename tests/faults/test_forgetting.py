@@ -7,7 +7,7 @@ import pytest
 from django.core.cache import cache
 
 from django_redislock import LockLost, distributed_lock, get_lock
-from django_redislock.backends.messages import GRACE
+from django_redislock.contract.messages import GRACE
 
 from ..support.jobs import GO_ON, STALL, hold, stall, start_holder, start_newcomer
 from ..support.locks import is_free, is_granting, leftovers, waiters

@@ -9,10 +9,10 @@ import time
 import pytest
 
 from django_redislock import LockLost, distributed_lock
-from django_redislock.api.lease import state_of
-from django_redislock.backends.messages import GRACE
 from django_redislock.backends.redis import scripts
+from django_redislock.contract.messages import GRACE
 from django_redislock.core.ticket import LEAVING
+from django_redislock.leases.lease import state_of
 
 from ..support.jobs import GO_ON, STALL, start_holder
 from ..support.locks import is_free, waiters

@@ -10,8 +10,7 @@ from django_redislock.backends.redis import listener, presence
 from django_redislock.cluster import ClusterConnectionFactory
 
 from ..support.deployments import Cluster, SentinelSet
-from ..support.locks import is_free
-from ..support.scripts import counted_processes
+from ..support.locks import counted_processes, is_free
 from ..support.waiting import wait_until
 from .test_forks import output_of
 from .test_roll_call import hold_when_told

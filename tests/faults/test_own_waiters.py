@@ -7,8 +7,8 @@ import pytest
 
 from django_redislock import distributed_lock, get_lock
 from django_redislock.backends import get_backend
-from django_redislock.backends.messages import OFFER_LEASE
 from django_redislock.backends.redis import scripts
+from django_redislock.contract.messages import OFFER_LEASE
 from django_redislock.core.process import keeper_of
 from django_redislock.core.ticket import HOLDING
 

@@ -8,9 +8,9 @@ import redis
 
 from django_redislock import LockUnavailable, distributed_lock
 from django_redislock.backends import get_backend
-from django_redislock.backends.messages import Slow
-from django_redislock.backends.redis.servers.subscriber import Subscriber
-from django_redislock.backends.redis.servers.wire import identify
+from django_redislock.contract.messages import Slow
+from django_redislock.redis_client.subscriber import Subscriber
+from django_redislock.redis_client.wire import identify
 from django_redislock.utils.clock import monotonic
 from django_redislock.utils.coroutines import run_blocking
 

@@ -9,8 +9,8 @@ import pytest
 
 from django_redislock import LockUnavailable, distributed_lock, force_release, get_lock
 from django_redislock.backends import get_backend
-from django_redislock.backends.messages import GRACE, OFFER_LEASE
 from django_redislock.backends.redis import scripts
+from django_redislock.contract.messages import GRACE, OFFER_LEASE
 
 from ..support.jobs import hold, stall, start_holder
 from ..support.locks import calls, is_free, leftovers, waiters

@@ -7,8 +7,7 @@ from django_redislock.backends.redis import scripts
 
 from ..support.deployments import await_replicas
 from ..support.jobs import GO_ON, STALL, start_holder, start_newcomer
-from ..support.locks import calls, is_free, leftovers
-from ..support.scripts import counted_processes
+from ..support.locks import calls, counted_processes, is_free, leftovers
 from ..support.servers import free_port
 from ..support.waiting import wait_until
 

@@ -9,8 +9,8 @@ from django.core.cache import cache
 
 from django_redislock import LockLost, LockUnavailable, distributed_lock, get_lock
 from django_redislock.backends import get_backend
-from django_redislock.backends.messages import GRACE
 from django_redislock.backends.redis import scripts
+from django_redislock.contract.messages import GRACE
 
 from ..support.jobs import start_holder, start_newcomer
 from ..support.locks import calls, is_free, is_granting

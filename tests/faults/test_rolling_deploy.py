@@ -12,9 +12,8 @@ from django_redislock.backends.redis.history import HISTORY_NAMES
 from ..support.children import OtherRelease
 from ..support.contention import Contention, assert_one_at_a_time
 from ..support.jobs import GO_ON, STALL, hold, list_when_told, listing, start_holder, start_newcomer
-from ..support.locks import is_free, is_granting, leftovers, waiters
+from ..support.locks import counted_processes, is_free, is_granting, leftovers, waiters
 from ..support.releases import release
-from ..support.scripts import counted_processes
 from ..support.waiting import wait_until
 
 pytestmark = pytest.mark.slow

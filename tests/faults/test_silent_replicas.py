@@ -184,7 +184,7 @@ def test_a_placeholder_is_no_replica(proxy, server):
 
 def test_a_replica_behind_a_placeholder_is_waited_for(proxy, server, replica, monkeypatch):
     # It is found by its first acknowledgement, which a new replica on a busy machine sends late.
-    monkeypatch.setattr("django_redislock.backends.redis.servers.replicas._PLACEHOLDER_WAIT", 1)
+    monkeypatch.setattr("django_redislock.redis_client.replicas._PLACEHOLDER_WAIT", 1)
     server.client.set("in step", 1)
     wait_until(lambda: replica.client.exists("in step"))
     proxy.answer((b"INFO", b"replication"), PLACEHOLDER)

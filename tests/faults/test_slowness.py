@@ -10,8 +10,8 @@ from django.core.cache import cache
 
 from django_redislock import LockUnavailable, distributed_lock, get_lock
 from django_redislock.backends import get_backend
-from django_redislock.backends.messages import GRACE, OFFER_LEASE, TIMEOUT
 from django_redislock.backends.redis import scripts
+from django_redislock.contract.messages import GRACE, OFFER_LEASE, TIMEOUT
 
 from ..support.jobs import start_holder
 from ..support.locks import is_free, leftovers, waiters

@@ -11,13 +11,13 @@ import time
 import pytest
 
 from django_redislock import LockLost, LockUnavailable, distributed_lock
-from django_redislock.api.lease import state_of
 from django_redislock.backends import get_backend
-from django_redislock.backends.messages import Message
 from django_redislock.backends.redis import link
-from django_redislock.backends.redis.servers.subscriber import Subscriber
+from django_redislock.contract.messages import Message
 from django_redislock.core import table
 from django_redislock.core.ticket import Ticket
+from django_redislock.leases.lease import state_of
+from django_redislock.redis_client.subscriber import Subscriber
 
 from ..support.locks import is_free, waiters
 from ..support.waiting import await_until, wait_until
@@ -85,7 +85,7 @@ def test_a_generator_collected_in_the_middle_of_a_request_is_released(
     server, cleanup, monkeypatch, rows
 ):
     """With every connection in use, its release could wait for the request that it interrupts."""
-    monkeypatch.setattr("django_redislock.backends.redis.servers.pool._CALLER_CONNECTIONS", 1)
+    monkeypatch.setattr("django_redislock.redis_client.pool._CALLER_CONNECTIONS", 1)
     gc.disable()
     cleanup.callback(gc.enable)
     drop_in_a_cycle(rows())
@@ -108,7 +108,7 @@ def test_a_generator_collected_in_the_middle_of_a_request_is_released(
 
 def test_a_finalizer_can_release_in_the_middle_of_a_request(server, monkeypatch):
     """So can a signal's handler. With every connection in use, it waited for its own thread."""
-    monkeypatch.setattr("django_redislock.backends.redis.servers.pool._CALLER_CONNECTIONS", 1)
+    monkeypatch.setattr("django_redislock.redis_client.pool._CALLER_CONNECTIONS", 1)
     leases = [distributed_lock("a").acquire()]
     [ours] = get_backend().topology.by_server()
     borrow = ours.borrow

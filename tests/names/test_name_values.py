@@ -22,8 +22,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from django_redislock import InvalidLock, LockBusy, LockNameTooLong, current_lease, distributed_lock
-from django_redislock.api.names import lock_name
-from django_redislock.api.names.values import text_of
+from django_redislock.names import lock_name
+from django_redislock.names.values import text_of
 
 from ..app.models import Account, ProxyAccount
 from .naming_models import Bakery, Kiosk, Parcel, Place, Shelf, Shop, Tag

@@ -16,8 +16,8 @@ from django_redislock import (
     list_locks,
 )
 from django_redislock.backends import get_backend
-from django_redislock.backends.info import FoundNames
-from django_redislock.backends.stacks import Stack
+from django_redislock.contract.info import FoundNames
+from django_redislock.contract.stacks import Stack
 from django_redislock.operations.deadlocks import find_circles
 
 from ..support.waiting import wait_until

@@ -7,7 +7,7 @@ import pytest
 
 from django_redislock import HolderInfo, LockInfo, get_lock
 from django_redislock.backends import get_backend
-from django_redislock.backends.info import FoundNames
+from django_redislock.contract.info import FoundNames
 
 from .support import LOCKS, make_staff, redislock
 

@@ -8,9 +8,9 @@ import pytest
 
 from django_redislock import HolderInfo, list_events
 from django_redislock.backends import get_backend
-from django_redislock.backends.history import retention
-from django_redislock.backends.history.store import HOUR, Tally
-from django_redislock.backends.messages import Terms
+from django_redislock.contract.messages import Terms
+from django_redislock.history import retention
+from django_redislock.history.store import HOUR, Tally
 from django_redislock.operations.history import list_contention
 
 DAY = 24 * HOUR

@@ -9,7 +9,7 @@ import urllib.request
 import pytest
 
 from django_redislock import list_events, list_locks
-from django_redislock.backends.history.events import KINDS
+from django_redislock.history.events import KINDS
 
 from ..support.children import ROOT
 from ..support.waiting import wait_until

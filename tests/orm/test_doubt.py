@@ -11,8 +11,8 @@ from django.db import transaction
 from django.http import StreamingHttpResponse
 
 from django_redislock import LockLost, current_lease, distributed_lock
-from django_redislock.api.lease import state_of
 from django_redislock.core import callers
+from django_redislock.leases.lease import state_of
 from django_redislock.testing import lose_lease
 
 from ..app.models import Account

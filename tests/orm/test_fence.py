@@ -21,7 +21,7 @@ from django_redislock import (
     distributed_lock,
     resume,
 )
-from django_redislock.api.state import LeaseState
+from django_redislock.leases.state import LeaseState
 from django_redislock.models import Fence
 from django_redislock.orm.fence import rows
 from django_redislock.orm.fence.table import FenceTable

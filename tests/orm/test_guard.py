@@ -15,8 +15,8 @@ from django.http import StreamingHttpResponse
 from django.test import TestCase
 
 from django_redislock import LockBusy, LockLost, current_lease, distributed_lock, signals
-from django_redislock.api.state import LeaseState
 from django_redislock.core.hold import Hold
+from django_redislock.leases.state import LeaseState
 from django_redislock.testing import lose_lease
 
 from ..app.models import Account

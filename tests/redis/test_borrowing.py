@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from django_redislock.backends import get_backend
-from django_redislock.backends.messages import Down, Slow, TimedOut
-from django_redislock.backends.redis.servers import pool
+from django_redislock.contract.messages import Down, Slow, TimedOut
+from django_redislock.redis_client import pool
 
 from ..support.waiting import wait_until
 

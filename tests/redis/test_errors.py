@@ -4,8 +4,8 @@ import pytest
 import redis
 
 from django_redislock import LockUnavailable
-from django_redislock.backends.messages import Down, Moving, NoReply, Slow, TimedOut, Unreachable
-from django_redislock.backends.redis.servers.errors import Asked, Demoted, Refused, from_reply, sort
+from django_redislock.contract.messages import Down, Moving, NoReply, Slow, TimedOut, Unreachable
+from django_redislock.redis_client.errors import Asked, Demoted, Refused, from_reply, sort
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import pytest
 
-from django_redislock.backends.messages import GRACE, NoReply, Slow, Unacknowledged
-from django_redislock.backends.redis.servers.errors import Demoted, Refused
-from django_redislock.backends.redis.servers.replicas import _FRESH_FOR, Replicas
+from django_redislock.contract.messages import GRACE, NoReply, Slow, Unacknowledged
 from django_redislock.core.epoch import SURE_FOR
+from django_redislock.redis_client.errors import Demoted, Refused
+from django_redislock.redis_client.replicas import _FRESH_FOR, Replicas
 from django_redislock.utils.coroutines import run_blocking
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from django_redislock.backends.messages import Epoch, Intent, Request, Shard, Terms
 from django_redislock.backends.redis import protocol, scripts
 from django_redislock.backends.redis.records import parse_holder
+from django_redislock.contract.messages import Epoch, Intent, Request, Shard, Terms
 
 from ..support.scripts import Scripts, intent_text
 

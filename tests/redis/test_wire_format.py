@@ -9,9 +9,9 @@ import redis
 
 from django_redislock import distributed_lock, get_lock
 from django_redislock.backends import get_backend
-from django_redislock.backends.redis.servers import resp
-from django_redislock.backends.redis.servers.stream import Stream
-from django_redislock.backends.redis.servers.subscriber import Subscriber
+from django_redislock.redis_client import resp
+from django_redislock.redis_client.stream import Stream
+from django_redislock.redis_client.subscriber import Subscriber
 
 REPLIES = b":7\r\n$4\r\na\r\nb\r\n$-1\r\n_\r\n+OK\r\n=6\r\ntxt:hi\r\n*2\r\n:-1\r\n*0\r\n"
 

@@ -2,11 +2,11 @@
 
 import math
 
-from django_redislock.api.options import Options
-from django_redislock.api.state import LeaseState
-from django_redislock.backends.messages import EXCLUSIVE, SHARED, Terms
+from django_redislock.contract.messages import EXCLUSIVE, SHARED, Terms
 from django_redislock.core.hold import Hold
 from django_redislock.exceptions import LockBusy, LockLost, LockUnavailable
+from django_redislock.leases.options import Options
+from django_redislock.leases.state import LeaseState
 from django_redislock.orm.transaction import FAILED, SUCCEEDED
 
 from .checks.history import Call

@@ -3,10 +3,10 @@
 It follows their loops step by step. What to subscribe to, and when, is left to the real `Link`.
 """
 
-from django_redislock.backends.messages import TIMEOUT
 from django_redislock.backends.redis.listener import LONGEST_PAUSE, LOOK_EVERY
-from django_redislock.backends.redis.servers.subscriber import PING_AFTER
+from django_redislock.contract.messages import TIMEOUT
 from django_redislock.exceptions import LockUnavailable
+from django_redislock.redis_client.subscriber import PING_AFTER
 from django_redislock.utils.backoff import backoff
 
 from .clockwork import Promise

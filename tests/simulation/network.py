@@ -4,7 +4,8 @@ import collections
 import math
 
 from django_redislock.backends.base import BaseBackend
-from django_redislock.backends.messages import (
+from django_redislock.backends.redis.link import Link
+from django_redislock.contract.messages import (
     TIMEOUT,
     Down,
     NoReply,
@@ -13,9 +14,8 @@ from django_redislock.backends.messages import (
     TimedOut,
     Unreachable,
 )
-from django_redislock.backends.redis.link import Link
-from django_redislock.backends.redis.servers.errors import Demoted
 from django_redislock.exceptions import LockUnavailable
+from django_redislock.redis_client.errors import Demoted
 
 from .clockwork import Promise
 from .listener import Listener

@@ -5,8 +5,8 @@ import importlib.util
 from pathlib import Path
 
 from django_redislock.backends.redis import scripts
-from django_redislock.backends.redis.servers import errors
-from django_redislock.backends.redis.servers.script import by_sha
+from django_redislock.redis_client import errors
+from django_redislock.redis_client.script import by_sha
 
 from .checks.order import Order
 

@@ -6,9 +6,9 @@ import math
 import random
 from dataclasses import dataclass
 
-from django_redislock.backends.messages import EXCLUSIVE
 from django_redislock.backends.redis import scripts
 from django_redislock.conf import Config
+from django_redislock.contract.messages import EXCLUSIVE
 from django_redislock.core.keeper import Keeper
 
 from .callers import LOCKS, LONGEST_WORK, NAMES, Caller

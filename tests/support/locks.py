@@ -30,6 +30,11 @@ def is_granting(client):
     return bool(format_ and not roll)
 
 
+def counted_processes(client):
+    """How many processes a roll call would begin by waiting for."""
+    return client.pubsub_numsub("lock:0:all")[0][1]
+
+
 def calls(client, command):
     """How often the server has run it, also from scripts."""
     return client.info("commandstats").get(f"cmdstat_{command}", {}).get("calls", 0)

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 
-from django_redislock.backends.redis.servers import resp
+from django_redislock.redis_client import resp
 
 from .servers import cache_settings
 

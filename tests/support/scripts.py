@@ -2,8 +2,8 @@
 
 import functools
 
-from django_redislock.backends.messages import Shard
 from django_redislock.backends.redis import protocol, scripts
+from django_redislock.contract.messages import Shard
 
 TTL_MS = 3000
 ABOUT = '["host",1,"label",null,true]'
@@ -14,11 +14,6 @@ def intent_text(
     id_, state="waiting", mode="exclusive", fence=0, restore=False, lease=TTL_MS, about=ABOUT
 ):
     return f"{id_} {state} {mode} {lease} 1 {fence} 0 {restore:d} {about}"
-
-
-def counted_processes(client):
-    """How many processes a roll call would begin by waiting for."""
-    return client.pubsub_numsub("lock:0:all")[0][1]
 
 
 class Scripts:

@@ -16,7 +16,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from django_redislock.backends.messages import GRACE
+from django_redislock.contract.messages import GRACE
 
 from .waiting import wait_until
 

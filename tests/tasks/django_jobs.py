@@ -8,7 +8,7 @@ import pytest
 from django.db import connection, transaction
 
 from django_redislock import current_lease, distributed_lock, resume
-from django_redislock.api.scope import open_scopes
+from django_redislock.leases.scope import open_scopes
 from django_redislock.tasks import unique
 from django_redislock.testing import lose_lease
 

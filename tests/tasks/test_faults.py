@@ -53,7 +53,7 @@ def test_a_request_waits_to_see_whether_another_is_published(
     queue, reindex, spawn, threads, monkeypatch, ending, messages
 ):
     if ending != "die":
-        monkeypatch.setattr("django_redislock.api.tasks.marks._PUBLISH_TAKES", 60)
+        monkeypatch.setattr("django_redislock.tasks.marks._PUBLISH_TAKES", 60)
     sender = spawn(slow_sender, "before_publish")
     sender.recv()
     asked, exchange = threading.Event(), get_backend().exchange

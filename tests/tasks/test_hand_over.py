@@ -22,8 +22,8 @@ from django_redislock import (
     list_locks,
     resume,
 )
-from django_redislock.api import handover
-from django_redislock.backends.messages import TIMEOUT
+from django_redislock.contract.messages import TIMEOUT
+from django_redislock.leases import handover
 from django_redislock.testing import fake_locks, lose_lease
 
 from ..support.locks import is_free, leftovers, waiters

@@ -32,11 +32,11 @@ from django_redislock import (
     list_locks,
     signals,
 )
-from django_redislock.api.tasks.marks import Mark
-from django_redislock.api.tasks.rules import rules_of
 from django_redislock.backends import get_backend
 from django_redislock.core.process import keeper_of
 from django_redislock.tasks import aenqueue_once, enqueue_once, unique
+from django_redislock.tasks.marks import Mark
+from django_redislock.tasks.rules import rules_of
 from django_redislock.testing import fake_locks, held_elsewhere, lose_lease
 
 from ..support.children import program_environment

@@ -23,10 +23,10 @@ from django.utils import timezone
 from kombu.exceptions import EncodeError
 
 from django_redislock import distributed_lock, force_release, get_lock, list_locks
-from django_redislock.api.tasks.celery import CeleryTask
-from django_redislock.api.tasks.requests import RunRequest
-from django_redislock.backends.messages import TIMEOUT
+from django_redislock.contract.messages import TIMEOUT
 from django_redislock.tasks import enqueue_once
+from django_redislock.tasks.celery import CeleryTask
+from django_redislock.tasks.requests import RunRequest
 
 from ..beat.programs import Site
 from ..support.children import OtherRelease, program_environment

@@ -7,8 +7,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from django_redislock.backends.messages import GRACE
 from django_redislock.backends.redis import scripts
+from django_redislock.contract.messages import GRACE
 from django_redislock.models import EventRow, LockRow, TallyRow
 
 from ..support.children import Child

@@ -17,7 +17,7 @@ import redis
 from django_redis import get_redis_connection
 
 from django_redislock import LockBusy, LockLost, LockUnavailable, distributed_lock, list_locks
-from django_redislock.api.lease import Lease, state_of
+from django_redislock.leases.lease import Lease, state_of
 
 TTL = 1.5
 SLOW_TTL = 6  # outlasts a pause in grants

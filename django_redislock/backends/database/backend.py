@@ -7,15 +7,15 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ...conf import Config
+from ...contract.info import FoundNames, LockInfo
+from ...contract.messages import TIMEOUT, Intent, Outcome, Reply, Request, Slow, TimedOut
+from ...contract.report import ServerReport
 from ...exceptions import LockUnavailable
+from ...history.recorder import History
 from ...utils import testruns
 from ...utils.clock import monotonic
 from .. import retire_backends
 from ..base import BaseBackend
-from ..history.recorder import History
-from ..info import FoundNames, LockInfo
-from ..messages import TIMEOUT, Intent, Outcome, Reply, Request, Slow, TimedOut
-from ..report import ServerReport
 from . import health
 from .history import DatabaseHistory
 from .poller import Poller, Watched, process_row

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...contract.messages import TIMEOUT
+from ...contract.report import Finding, Level
 from ...exceptions import LockUnavailable
-from ..messages import TIMEOUT
-from ..report import Finding, Level
 from .servers import IS_DIRECT, Server
 from .sqlite import MEMORY, File
 from .table import TABLE, Execute

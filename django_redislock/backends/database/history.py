@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
-from ..history.store import HistoryStore, Tally, digest
+from ...history.store import HistoryStore, Tally, digest
 from .store import Store
 from .table import EVENTS, TALLIES, Table, batches, placeholders
 

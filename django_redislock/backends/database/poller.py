@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from ...contract.messages import TIMEOUT, Message, Observer, Subscription
+from ...contract.stacks import runner_of
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.threads import Daemon, ThreadAlarm
 from ..base import BaseBackend
-from ..messages import TIMEOUT, Message, Observer, Subscription
-from ..stacks import runner_of
 from .rules import SECOND, Lock
 from .store import Store
 from .table import Table

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ...contract.info import HolderInfo, LockInfo, WaiterInfo
+from ...contract.messages import EXCLUSIVE, LONGEST_DELAY, SHARED, Intent, Terms, Verdict
 from ...exceptions import LockUnavailable
-from ..info import HolderInfo, LockInfo, WaiterInfo
-from ..messages import EXCLUSIVE, LONGEST_DELAY, SHARED, Intent, Terms, Verdict
 
 SECOND = 1_000_000
 FORMAT = 1

@@ -19,11 +19,11 @@ from django.db import IntegrityError, ProgrammingError
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 
+from ...contract.messages import TIMEOUT, NoReply, Slow, TimedOut, Unreachable
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.text import printable
 from ...utils.threads import Daemon, ThreadAlarm
-from ..messages import TIMEOUT, NoReply, Slow, TimedOut, Unreachable
 from .table import Conflict, Execute, Result
 
 T = TypeVar("T")

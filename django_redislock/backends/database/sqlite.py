@@ -16,10 +16,10 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
+from ...contract.messages import TIMEOUT, TimedOut
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.threads import Mutex, register_at_fork
-from ..messages import TIMEOUT, TimedOut
 from .table import EVENTS, TABLE, TALLIES, Conflict, Execute, Result
 
 T = TypeVar("T")

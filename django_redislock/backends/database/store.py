@@ -11,8 +11,8 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django.db import connections
 
 from ...conf import Config
+from ...contract.messages import TIMEOUT, NoReply
 from ...exceptions import LockMisconfigured
-from ..messages import TIMEOUT, NoReply
 from .servers import Server
 from .sqlite import MEMORY, File, path_beside
 from .table import MySQLTable, PostgreSQLTable, SQLiteTable, Table

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote_to_bytes
 
+from ...contract.messages import Intent, NoReply
 from ...utils.text import from_bytes, to_bytes
-from ..messages import Intent, NoReply
 from .rules import SECOND, Lock, Row, first_ticket, lease_of
 
 T = TypeVar("T")

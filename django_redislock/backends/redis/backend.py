@@ -7,26 +7,26 @@ import functools
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 
 from ...conf import Config
+from ...contract.info import FoundNames, LockInfo
+from ...contract.messages import GRACE, TIMEOUT, Outcome, Reply, Request, Shard, Unreachable
+from ...contract.report import ServerReport
+from ...contract.stacks import Stack
 from ...exceptions import LockUnavailable
+from ...history.recorder import History
+from ...redis_client.caches import topology_of_cache
+from ...redis_client.errors import Asked
+from ...redis_client.server import Server, ServerConnection
+from ...redis_client.topology import Topology
+from ...redis_client.wire import Asking
 from ...utils.clock import monotonic
 from ...utils.text import printable
 from ...utils.threads import yield_cpu
 from ..base import BaseBackend
-from ..history.recorder import History
-from ..info import FoundNames, LockInfo
-from ..messages import GRACE, TIMEOUT, Outcome, Reply, Request, Shard, Unreachable
-from ..report import ServerReport
-from ..stacks import Stack
 from .health import examine
 from .history import RedisHistory
 from .link import Link
 from .listener import Listener
 from .listing import Listing
-from .servers.caches import topology_of_cache
-from .servers.errors import Asked
-from .servers.server import Server, ServerConnection
-from .servers.topology import Topology
-from .servers.wire import Asking
 from .stacks import ask_for_stack
 
 _LONGEST_ON_LOOP = 30_000  # bytes of names, which a socket's buffer takes without blocking

@@ -8,16 +8,16 @@ import time
 from collections.abc import Callable
 
 from ...conf import Config
+from ...contract.messages import GRACE, TIMEOUT
+from ...contract.report import Finding, Level
 from ...exceptions import LockUnavailable
+from ...redis_client.errors import Refused
+from ...redis_client.replicas import online_replicas
+from ...redis_client.server import Server
+from ...redis_client.subscriber import Subscriber
+from ...redis_client.wire import parse_info
 from ...utils.clock import monotonic
 from ...utils.text import printable
-from ..messages import GRACE, TIMEOUT
-from ..report import Finding, Level
-from .servers.errors import Refused
-from .servers.replicas import online_replicas
-from .servers.server import Server
-from .servers.subscriber import Subscriber
-from .servers.wire import parse_info
 
 _OLDEST = (6, 2)  # for SET with PXAT
 

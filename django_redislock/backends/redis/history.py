@@ -9,11 +9,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...history.store import HistoryStore, Tally
+from ...redis_client.script import Command, Script
+from ...redis_client.server import Server, try_twice
+from ...redis_client.topology import Topology
 from ...utils.durations import LONGEST
-from ..history.store import HistoryStore, Tally
-from .servers.script import Command, Script
-from .servers.server import Server, try_twice
-from .servers.topology import Topology
 
 HISTORY_NAMES = "django_redislock:history:"  # what its keys have in place of a lock's name
 

@@ -10,8 +10,7 @@ import os
 from collections.abc import Callable, Sequence
 
 from ...conf import Config
-from ...exceptions import LockUnavailable
-from ..messages import (
+from ...contract.messages import (
     GRACE,
     PAUSED,
     TIMEOUT,
@@ -25,12 +24,13 @@ from ..messages import (
     Subscription,
     Unreachable,
 )
+from ...exceptions import LockUnavailable
+from ...redis_client.errors import Demoted, unless_refused
+from ...redis_client.replicas import Replicas
+from ...redis_client.script import Command
+from ...redis_client.wire import Identity, Wire, identify
 from . import protocol
 from .presence import Channels, Presence
-from .servers.errors import Demoted, unless_refused
-from .servers.replicas import Replicas
-from .servers.script import Command
-from .servers.wire import Identity, Wire, identify
 
 _TIME = (b"TIME",)
 

@@ -8,16 +8,16 @@ import math
 import random
 from collections.abc import Callable
 
+from ...contract.messages import TIMEOUT
 from ...exceptions import LockUnavailable
+from ...redis_client.errors import Refused
+from ...redis_client.server import Server
+from ...redis_client.subscriber import Subscriber
 from ...utils.backoff import backoff
 from ...utils.clock import monotonic
 from ...utils.coroutines import run_blocking
 from ...utils.threads import Daemon, ThreadAlarm
-from ..messages import TIMEOUT
 from .link import Link
-from .servers.errors import Refused
-from .servers.server import Server
-from .servers.subscriber import Subscriber
 from .stacks import STACK_REQUEST, answer_stack_request
 
 logger = logging.getLogger("django_redislock")

@@ -11,19 +11,19 @@ from dataclasses import replace
 from typing import Any
 
 from ...conf import Config
+from ...contract.info import FoundNames, LockInfo
+from ...contract.messages import TIMEOUT, NoReply, Shard, Unreachable
 from ...exceptions import LockUnavailable
+from ...redis_client.script import Script
+from ...redis_client.server import Server, try_twice
+from ...redis_client.topology import Topology
+from ...redis_client.wire import identify
 from ...utils.clock import monotonic
 from ...utils.coroutines import run_blocking
 from ...utils.text import from_bytes, to_bytes
-from ..info import FoundNames, LockInfo
-from ..messages import TIMEOUT, NoReply, Shard, Unreachable
 from . import protocol, scripts
 from .history import HISTORY_NAMES
 from .records import Reading, count_waiters
-from .servers.script import Script
-from .servers.server import Server, try_twice
-from .servers.topology import Topology
-from .servers.wire import identify
 
 _SCAN_STEP = 1000
 # A quick search of a server ends after this many steps, or once it has this many foreign keys.

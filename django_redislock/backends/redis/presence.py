@@ -18,8 +18,8 @@ import math
 import os
 import socket
 
+from ...contract.messages import GRACE, Observer, Subscription
 from ...utils.text import to_bytes
-from ..messages import GRACE, Observer, Subscription
 
 Channels = tuple[bytes, ...]
 

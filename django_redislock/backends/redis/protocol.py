@@ -9,13 +9,13 @@ import socket
 from collections.abc import Callable
 from typing import Any, cast
 
+from ...contract.info import HolderInfo
+from ...contract.messages import Epoch, Message, Reply, Request, Shard, Subscription, Terms, Verdict
+from ...redis_client.script import Command
+from ...redis_client.wire import Identity
 from ...utils.text import from_bytes, printable, to_bytes
-from ..info import HolderInfo
-from ..messages import Epoch, Message, Reply, Request, Shard, Subscription, Terms, Verdict
 from . import scripts
 from .records import parse_holder
-from .servers.script import Command
-from .servers.wire import Identity
 
 OnExpiry = Callable[[str, HolderInfo], None]  # is given the lock's name and its dead holder
 

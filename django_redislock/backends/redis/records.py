@@ -7,8 +7,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ..info import HolderInfo, LockInfo, WaiterInfo
-from ..messages import EXCLUSIVE, SHARED
+from ...contract.info import HolderInfo, LockInfo, WaiterInfo
+from ...contract.messages import EXCLUSIVE, SHARED
 
 
 @functools.lru_cache(maxsize=512)

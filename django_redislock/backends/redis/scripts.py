@@ -1,6 +1,6 @@
 """The scripts of locks, read once for each process."""
 
-from .servers.script import Script
+from ...redis_client.script import Script
 
 _SHARED = [
     f"shared/{name}" for name in ("registry", "roll_call", "epoch", "records", "holders", "queue")

@@ -12,13 +12,13 @@ import re
 import secrets
 from collections.abc import Callable
 
+from ...contract.stacks import Stack, stack_of
 from ...exceptions import LockUnavailable
+from ...redis_client.server import Server
+from ...redis_client.subscriber import Subscriber
 from ...utils.clock import monotonic
 from ...utils.text import to_bytes
 from ...utils.threads import call_soon
-from ..stacks import Stack, stack_of
-from .servers.server import Server
-from .servers.subscriber import Subscriber
 
 STACK_REQUEST = b"stack "
 _REQUEST = re.compile(STACK_REQUEST + rb"([0-9a-f-]{1,100}) ([0-9a-f]{32})")

@@ -1,7 +1,7 @@
 -- Who is next.
 
 local WAITER_LEASE_MS = 2000
-local OFFER_LEASE_MS = 3000  -- as in backends/messages.py
+local OFFER_LEASE_MS = 3000  -- as in contract/messages.py
 
 local offers = 0
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import BaseCommand
 
-from ...backends.history.events import utc
+from ...history.events import utc
 from ...operations import display
 from ...operations.history import keeps_history, list_contention
 from ..output import write_table

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from django.core.management.base import BaseCommand, CommandError
 
-from ...api.lock import distributed_lock
-from ...api.names import in_namespace
 from ...backends import get_backend
-from ...backends.report import Finding, Level
 from ...conf import Config
+from ...contract.report import Finding, Level
 from ...exceptions import LockError
+from ...lock import distributed_lock
+from ...names import in_namespace
 from ...operations.inspection import get_lock
 
 HELP = "Check each Redis primary, or the database, and take and free a lock on it."

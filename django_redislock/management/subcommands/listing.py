@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import BaseCommand, CommandError
 
-from ...backends.info import LockInfo
+from ...contract.info import LockInfo
 from ...exceptions import LockUnavailable
 from ...operations.inspection import list_locks
 from ...utils.durations import to_seconds

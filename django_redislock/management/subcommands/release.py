@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import BaseCommand, CommandError
 
-from ...backends.info import LockInfo
+from ...contract.info import LockInfo
 from ...operations import display
 from ...operations.inspection import list_locks, release_holders
 from ...operations.names import spell

@@ -7,14 +7,14 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import BaseCommand, CommandError
 
-from ...api.acquire import acquire
-from ...api.busy import HolderIsDead
-from ...api.commands import unwind_on_sigterm
-from ...api.labels import label_for
-from ...api.names import check_names
-from ...api.options import check_options
 from ...core.ports import BLOCKING, run_blocking
+from ...decorators.commands import unwind_on_sigterm
 from ...exceptions import LockBusy
+from ...leases.acquire import acquire
+from ...leases.busy import HolderIsDead
+from ...leases.labels import label_for
+from ...leases.options import check_options
+from ...names import check_names
 from ...utils.durations import to_seconds
 from ..supervisor import supervise
 

@@ -9,10 +9,10 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 
 from ...backends import get_backend
-from ...backends.history.events import Event
-from ...backends.info import HolderInfo, LockInfo
-from ...backends.stacks import Stack
+from ...contract.info import HolderInfo, LockInfo
+from ...contract.stacks import Stack
 from ...exceptions import LockUnavailable
+from ...history.events import Event
 from ...operations import display
 from ...operations.deadlocks import find_awaited
 from ...operations.history import events_of

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from django.db import connections
 
 from ...backends.base import BaseBackend
-from ...backends.messages import EXCLUSIVE
+from ...contract.messages import EXCLUSIVE
 from ..transaction import Connection
 from .rows import LeaseRows, Refusals, Row, default_database, open_table, reconnecting, refusals
 from .table import Key

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from django_redislock.api.state import LeaseState
+from django_redislock.leases.state import LeaseState
 
 from ...support.databases import with_tables
 from .machine import Leases

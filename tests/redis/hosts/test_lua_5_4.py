@@ -6,7 +6,7 @@ from fakeredis.commands_mixins import scripting_mixin
 
 from django_redislock import distributed_lock, get_lock
 from django_redislock.backends import get_backend
-from django_redislock.backends.redis.servers.script import by_sha
+from django_redislock.redis_client.script import by_sha
 from django_redislock.testing import fake_locks
 
 from ...support.locks import is_free

@@ -6,8 +6,8 @@ import pytest
 from django.core.cache import cache
 
 from django_redislock import LockUnavailable, distributed_lock, get_lock
-from django_redislock.backends.messages import GRACE
 from django_redislock.beat.ticks import list_ticks
+from django_redislock.contract.messages import GRACE
 from django_redislock.core.epoch import SURE_FOR
 
 from ...support.contention import Contention, assert_one_at_a_time

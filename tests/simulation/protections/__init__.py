@@ -7,7 +7,7 @@ import sys
 import textwrap
 from unittest import mock
 
-from django_redislock.backends.redis.servers.script import by_sha
+from django_redislock.redis_client.script import by_sha
 
 from . import core, presence, queue, scripts, servers, vouching
 

@@ -1,8 +1,8 @@
 """The protections in the traffic with one server."""
 
 from django_redislock.backends.redis.link import Link
-from django_redislock.backends.redis.servers import errors
-from django_redislock.backends.redis.servers.replicas import Replicas
+from django_redislock.redis_client import errors
+from django_redislock.redis_client.replicas import Replicas
 
 PROTECTIONS = {
     "look-up": (

@@ -1,1 +1,0 @@
-"""What callers use: locks, leases and scopes."""

@@ -1,0 +1,1 @@
+"""What the core, the backends and their readers exchange."""

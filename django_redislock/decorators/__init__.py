@@ -1,0 +1,1 @@
+"""Wrapping a call in a lock: functions, views, streams and commands."""

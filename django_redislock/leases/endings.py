@@ -1,0 +1,95 @@
+"""Getting to `LeaseState.end()` from wherever a lease's work stops.
+
+Django's connections belong to one thread, so only that thread can tell which transactions are
+open. Each function here suits one kind of caller: one that may block, one on an event loop,
+one that can do neither, and a process that is exiting.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import sys
+import threading
+
+from ..core.ports import ASYNC, BLOCKING, run_blocking
+from ..core.process import finish_releases
+from ..history.writer import flush_all
+from ..orm.transaction import (
+    ABANDONED,
+    FAILED,
+    SUCCEEDED,
+    transaction_in_any_thread,
+    transactions_in_this_thread,
+)
+from ..utils import threads
+from ..utils.clock import monotonic
+from .runners import collector_has_interrupted_us
+from .state import LeaseState, all_leases
+
+_LONGEST_EXIT_DELAY = 5.0
+
+_tasks: set[asyncio.Task[bool]] = set()  # the event loop keeps only weak references
+
+
+def end_here(state: LeaseState, succeeded: bool, with_its_block: bool = False) -> bool:
+    """Returns whether there is a loss to raise."""
+    if not succeeded and collector_has_interrupted_us():  # it could wait for what it interrupts
+        abandon(state, in_its_thread=True, with_its_block=with_its_block)
+        return False
+    transactions = transactions_in_this_thread()
+    release = state.end(SUCCEEDED if succeeded else FAILED, BLOCKING, transactions, with_its_block)
+    return run_blocking(release)
+
+
+def can_end_on_loop(state: LeaseState) -> bool:
+    return not (state.rows or transaction_in_any_thread())
+
+
+async def end_on_loop(state: LeaseState) -> bool:
+    """After work that has succeeded, and has left nothing to the ORM's thread."""
+    try:
+        return await state.end(SUCCEEDED, ASYNC)
+    except BaseException:
+        abandon(state)
+        raise
+
+
+def end_in_orm_thread(
+    state: LeaseState, succeeded: bool, with_its_block: bool = False
+) -> asyncio.Task[bool]:
+    """ORM work outlives a cancelled caller. Its thread runs one call at a time, so this follows."""
+
+    def make_sure(task: asyncio.Task[bool]) -> None:
+        _tasks.discard(task)
+        if task.cancelled() or task.exception():  # the loop or the thread has shut down
+            threads.call_soon(lambda: end_here(state, succeeded))
+
+    ending = ASYNC.call_in_orm_thread(end_here, state, succeeded, with_its_block)
+    task = asyncio.create_task(ending)
+    _tasks.add(task)
+    task.add_done_callback(make_sure)
+    return task
+
+
+def abandon(state: LeaseState, in_its_thread: bool = False, with_its_block: bool = False) -> None:
+    """For the garbage collector, and after an exception has interrupted the usual end."""
+    transactions = transactions_in_this_thread() if in_its_thread else ()
+    release = state.end(ABANDONED, BLOCKING, transactions, with_its_block)
+    threads.call_soon(lambda: run_blocking(release))
+
+
+@atexit.register
+def _at_exit() -> None:
+    """End the leases that are left, and let releases and reports that are under way finish."""
+    give_up_at = monotonic() + _LONGEST_EXIT_DELAY
+    # Only daemon threads are left by now, and any of the program's may be working under any lease.
+    if all(one is threading.main_thread() or threads.is_ours(one) for one in threading.enumerate()):
+        crashed = hasattr(sys, "last_value")
+        for state in all_leases():
+            if monotonic() < give_up_at:
+                state.hurry()
+                end_here(state, succeeded=not crashed)
+    threads.finish_calls(_LONGEST_EXIT_DELAY)
+    finish_releases()
+    flush_all()

@@ -1,0 +1,48 @@
+"""A fakeredis server whose clock runs on, as a real server's does, when a test freezes time.
+
+fakeredis reads `time.time()`. Frozen, nothing would expire, and a jump would end every lease.
+It has no setting for its clock, so this is the one module that reaches into it. Other fakeredis
+servers in the process are left as they are.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import fakeredis
+import redis
+
+from ..utils.clock import monotonic
+
+_ZERO = time.time() - monotonic()
+
+
+def _now() -> float:
+    return _ZERO + monotonic()
+
+
+def _time_command() -> list[bytes]:
+    return [b"%d" % part for part in divmod(round(_now() * 1e6), 10**6)]
+
+
+class _Connection(fakeredis.FakeRedisConnection):
+    def _connect(self) -> Any:
+        socket: Any = super()._connect()
+        socket.time = _time_command
+        return socket
+
+
+class _Database(type(fakeredis.FakeServer().dbs[0])):  # type: ignore[misc]
+    """fakeredis sets `time` before each command, and judges expiry by it."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, _now() if name == "time" else value)
+
+
+def fake_pool() -> redis.ConnectionPool:
+    """Connections to a new, empty server."""
+    server = fakeredis.FakeServer()
+    server.dbs[0] = _Database(server.lock)
+    client: redis.Redis = fakeredis.FakeRedis(server=server, connection_class=_Connection)
+    return client.connection_pool
