@@ -14,6 +14,15 @@ from django_redislock import distributed_lock
 from .support.children import Child
 from .support.databases import stores, use_database  # noqa: F401
 from .support.locks import MODES
+from .support.operators import (  # noqa: F401
+    cluster,
+    deployment,
+    forced,
+    holder,
+    sentinel,
+    start_for_the_session,
+    take,
+)
 from .support.proxy import Proxy
 from .support.servers import Nursery, RedisServer, cache_settings
 

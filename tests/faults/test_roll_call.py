@@ -13,9 +13,9 @@ from django_redislock.backends.redis import scripts
 from django_redislock.contract.messages import GRACE
 
 from ..support.jobs import start_holder, start_newcomer
-from ..support.locks import calls, is_free, is_granting
+from ..support.locks import calls, counted_processes, is_free, is_granting
 from ..support.proxy import Proxy
-from ..support.scripts import Scripts, counted_processes, intent_text
+from ..support.scripts import Scripts, intent_text
 from ..support.waiting import wait_until
 
 

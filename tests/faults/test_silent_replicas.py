@@ -9,7 +9,7 @@ from django_redislock import LockUnavailable, distributed_lock
 from django_redislock.backends import get_backend
 from django_redislock.cluster import ClusterConnectionFactory
 
-from ..redis.hosts.support import doctor
+from ..backends.redis.hosts.support import doctor
 from ..support.deployments import Cluster, SentinelSet, await_replicas
 from ..support.jobs import STALL, start_holder, start_newcomer
 from ..support.locks import calls, is_free

@@ -9,8 +9,8 @@ from celery import Celery
 from django_redislock.beat import PersistentScheduler
 from django_redislock.beat.ticks import list_ticks
 
+from ..support.operations import LOCKS, make_staff, redislock
 from ..support.waiting import wait_until
-from .support import LOCKS, make_staff, redislock
 
 
 @pytest.mark.django_db

@@ -20,8 +20,8 @@ from django_redislock.contract.info import FoundNames
 from django_redislock.contract.stacks import Stack
 from django_redislock.operations.deadlocks import find_circles
 
+from ..support.operations import LOCKS, make_staff, redislock, redislock_json
 from ..support.waiting import wait_until
-from .support import LOCKS, make_staff, redislock, redislock_json
 
 MODES = {"x": "exclusive", "r": "shared", "s": "semaphore"}
 

@@ -9,7 +9,7 @@ from django_redislock import HolderInfo, LockInfo, get_lock
 from django_redislock.backends import get_backend
 from django_redislock.contract.info import FoundNames
 
-from .support import LOCKS, make_staff, redislock
+from ..support.operations import LOCKS, make_staff, redislock
 
 HEALTHY = {"host": "web-1", "pid": 7, "label": "checkout", "ttl": 30, "expires_in": 25}
 HANDED_OVER = {"in_transit": True, "alive": False, "renewed_ago": 95, "held_for": 100}

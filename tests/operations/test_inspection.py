@@ -20,8 +20,8 @@ from django_redislock.backends.redis import scripts
 
 from ..support import jobs
 from ..support.locks import waiters
+from ..support.operations import ODD_NAMES, let_go
 from ..support.waiting import wait_until
-from .support import ODD_NAMES, let_go
 
 
 def names(*args, **options):

@@ -13,9 +13,9 @@ from django_redislock.backends import get_backend
 
 from ..support import jobs
 from ..support.children import OtherRelease, program_environment
+from ..support.operations import LOCKS, let_go, make_staff, redislock, redislock_json
 from ..support.releases import release
 from ..support.waiting import wait_until
-from .support import LOCKS, let_go, make_staff, redislock, redislock_json
 
 
 def stack(name="a"):

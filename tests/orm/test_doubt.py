@@ -16,9 +16,9 @@ from django_redislock.leases.lease import state_of
 from django_redislock.testing import lose_lease
 
 from ..app.models import Account
-from ..operations.support import COMMAND
 from ..support.children import program_environment
 from ..support.databases import only_on
+from ..support.operations import COMMAND
 from ..support.servers import cache_settings
 from ..support.waiting import wait_until
 

@@ -8,9 +8,9 @@ import sys
 
 from django_redislock import get_lock, list_locks
 
-from ..operations.support import redislock
 from ..support.children import ROOT
 from ..support.manual import DOCS, README, examples
+from ..support.operations import redislock
 from ..support.waiting import wait_until
 
 PAGE = DOCS / "runbook.md"
