@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .servers import require
 
-COMMITS = {"0.1": "1bea3a4", "0.2": "28caa8f", "0.3": "6c24ccb"}
+COMMITS = {"0.1": "1bea3a4", "0.2": "28caa8f", "0.3": "2b17570"}
 
 
 @functools.cache
