@@ -3,13 +3,28 @@
 import ast
 import graphlib
 import importlib.util
+import re
 
 import pytest
 
 from ..support.children import ROOT
 
 PACKAGE = ROOT / "django_redislock"
-ADAPTERS = ("admin", "beat", "management", "middleware", "tasks", "telemetry", "testing")
+LAYOUT = (ROOT / "CONTRIBUTING.md").read_text().partition("## Layout")[2].partition("\n## ")[0]
+ALLOWED_UPWARDS = {
+    ("decorators/decorator.py", "tasks"),  # late, for on_busy="retry"
+    ("exceptions.py", "contract"),  # for the type checker alone
+}
+
+
+def parts_in(text):
+    return re.findall(r"`(\w+)(?:/|\.py)`", text)
+
+
+def rows_of_the_layout():
+    """The number of each part's row in the table, from the top."""
+    first_cells = re.findall(r"^\| (`.*?) \|", LAYOUT, re.MULTILINE)
+    return {part: row for row, cell in enumerate(first_cells) for part in parts_in(cell)}
 
 
 def imports_of(path):
@@ -22,21 +37,47 @@ def imports_of(path):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    ("layer", "forbidden"),
-    [
-        ("api", (*ADAPTERS, "backends.redis")),
-        ("orm", (*ADAPTERS, "api", "backends.redis")),
-        ("core", (*ADAPTERS, "api", "orm", "backends.redis")),
-        ("backends", (*ADAPTERS, "api", "orm", "core")),
-        ("utils", (*ADAPTERS, "api", "orm", "core", "backends")),
-    ],
-)
-def test_a_layer_imports_nothing_above_it(layer, forbidden):
-    prefixes = tuple(f"django_redislock.{name}" for name in forbidden)
-    imported = [name for path in (PACKAGE / layer).rglob("*.py") for name in imports_of(path)]
-    assert imported
-    assert [name for name in imported if name.startswith(prefixes)] == []
+def own_imports():
+    """Each of the package's files, with each name in the package that it imports."""
+    for path in sorted(PACKAGE.rglob("*.py")):
+        for name in imports_of(path):
+            package, _, rest = name.partition(".")
+            if package == PACKAGE.name:
+                yield path.relative_to(PACKAGE), rest
+
+
+def part_of(path):
+    return path.parts[0].removesuffix(".py")
+
+
+def test_the_layout_lists_every_part():
+    parts = {part_of(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.py")}
+    assert rows_of_the_layout().keys() == parts | {"lua"}
+
+
+def test_a_part_imports_only_from_the_rows_below_it():
+    rows = rows_of_the_layout()
+    upwards = set()
+    for path, name in own_imports():
+        importer = part_of(path)
+        imported = name.partition(".")[0]
+        if imported not in rows:  # a public name
+            imported = "__init__"
+        if imported != importer and rows[imported] <= rows[importer]:
+            upwards.add((path.as_posix(), imported))
+    assert upwards == ALLOWED_UPWARDS
+
+
+def test_only_the_fakes_know_a_particular_backend():
+    particular = ("backends.redis", "backends.database")
+    importers = {part_of(path) for path, name in own_imports() if name.startswith(particular)}
+    assert importers == {"backends", "testing"}
+
+
+def test_the_tests_folders_mirror_the_package():
+    folders = {path.parent.name for path in (ROOT / "tests").glob("*/__init__.py")}
+    across = re.findall(r"`tests/(\w+)/`", LAYOUT)
+    assert folders - rows_of_the_layout().keys() == set(across)
 
 
 @pytest.mark.parametrize("module", ["ticket", "epoch", "schedule", "table"])
