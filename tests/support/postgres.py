@@ -77,9 +77,9 @@ class Postgres:
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             self._how = stack.enter_context(_folder())
-            options = ["--no-sync", "--auth=trust", "--username=tests", "--no-locale", "-EUTF8"]
-            command = [self._initdb, "data", *options]
-            subprocess.run(command, stdout=subprocess.PIPE, check=True, **self._how)
+            subprocess.run(
+                self._command_for_data(), stdout=subprocess.PIPE, check=True, **self._how
+            )
             self.start()
             stack.callback(self.crash)
             self._stack = stack.pop_all()
@@ -87,6 +87,22 @@ class Postgres:
 
     def __exit__(self, *exc_info):
         self._stack.close()
+
+    def _command_for_data(self):
+        options = ["--no-sync", "--auth=trust", "--username=tests", "--no-locale", "-EUTF8"]
+        return [self._initdb, "data", *options]
+
+    def query(self, sql, *values):
+        """The rows of a statement, on a connection of its own."""
+        with connect(self.port) as connection:
+            cursor = connection.execute(sql, values or None)
+            return cursor.fetchall() if cursor.description else []
+
+    def configure(self, name, value):
+        """Change a setting while it runs."""
+        self.query(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.query("SELECT pg_reload_conf()")
+        wait_until(lambda: self.query(f"SHOW {name}") == [(value,)])
 
     def start(self):
         command = [self._initdb.with_name("postgres"), "-D", "data", "-h", "127.0.0.1", "-k", ""]
@@ -97,6 +113,43 @@ class Postgres:
         """It stops at once, and what it has not written is lost."""
         self._process.send_signal(signal.SIGQUIT)
         self._process.wait()
+
+
+class Standby(Postgres):
+    """A streaming standby of a running server, which may be another standby or a promoted one.
+
+    `primary` is a `Postgres`, or its entry for DATABASES. With `apply_delay`, in seconds, readers
+    see each commit that much later.
+    """
+
+    def __init__(self, primary, *options, apply_delay=0):
+        delay = f"recovery_min_apply_delay={round(apply_delay * 1000)}"
+        super().__init__(*options, *([delay] if apply_delay else []))
+        self._primary_port = getattr(primary, "entry", primary)["PORT"]
+
+    def _command_for_data(self):
+        source = ["--host=127.0.0.1", f"--port={self._primary_port}", "--username=tests"]
+        options = ["--pgdata=data", "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        return [self._initdb.with_name("pg_basebackup"), *source, *options]
+
+    def catch_up(self):
+        """Wait until readers see all that the primary has committed by now."""
+        with connect(self._primary_port) as primary:
+            # It is a commit that waits for the disk, so the lazy ones before it are sent too.
+            primary.execute("SET synchronous_commit = local")
+            primary.execute("SELECT pg_logical_emit_message(true, 'tests', '')")
+            [position] = primary.execute("SELECT pg_current_wal_flush_lsn()::text").fetchone()
+        sql = "SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn"
+        wait_until(lambda: self.query(sql, position) == [(True,)], pause=0.02)
+
+    def disconnect(self):
+        """It gets none of the primary's writes from now on, so a promotion loses them."""
+        self.configure("primary_conninfo", "")
+        wait_until(lambda: not self.query("SELECT 1 FROM pg_stat_wal_receiver"), pause=0.02)
+
+    def promote(self):
+        """It applies what it has received, and takes writes. The old primary goes on too."""
+        assert self.query("SELECT pg_promote()") == [(True,)]
 
 
 @contextlib.contextmanager
