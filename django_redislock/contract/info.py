@@ -40,6 +40,7 @@ class HolderInfo:
     restored: bool = False
     heard_at: float | None = None  # where `alive` can't be told: it rises while its process runs
     deadlock: tuple[str, ...] = ()  # the circle of locks that it waits through, ending with its own
+    silent_for: float | None = None  # where `alive` can't be told: since its last sign of life
 
     def __str__(self) -> str:
         if self.host is None:

@@ -44,7 +44,7 @@ work_even_if_memory_is_full()
 local result = {now, is_recovering() and awaited()}
 for i = 2, #KEYS do
   result[#result + 1] = describe(open_any_key(KEYS[i]))
-  if tickets_left == 0 then
+  if tickets_left == 0 or #expiries == MOST_EXPIRIES then
     break
   end
 end

@@ -63,6 +63,14 @@ class Listing:
             if count_waiters(record)
         ]
 
+    def report_expiries(self) -> None:
+        """Reading a lock drops its expired holders, and reports them."""
+        for shard in self._topology.shards:
+            if records := self._records(shard):
+                now = self._look(shard, [])[0]
+                overdue = [key for key, record in records.items() if _has_expiry(record, now)]
+                list(self._read([from_bytes(key.removeprefix(shard.prefix)) for key in overdue]))
+
     def inspect(self, names: Sequence[str]) -> list[LockInfo]:
         readings = [self._read_on(start) for start in self._read(names)]
         processes = {r.process for one in readings for r in one.records if r.listening}
@@ -189,6 +197,12 @@ class Listing:
 
         result = self._topology.route(shard, request)
         return protocol.report_expiries(result, shard, self._on_expiry)
+
+
+def _has_expiry(lock_record: bytes, now: int) -> bool:
+    """Whether a holder's lease may have run out. The record is `encode_lock`'s, in records.lua."""
+    earliest = int(lock_record.split()[5])
+    return earliest < now
 
 
 def _scan(
