@@ -1,4 +1,5 @@
 import contextlib
+import contextvars
 import functools
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from django_redislock import distributed_lock
 
 from .support.children import Child
 from .support.databases import stores, use_database  # noqa: F401
+from .support.isolation import silence_what_is_left
 from .support.locks import MODES
 from .support.operators import (  # noqa: F401
     cluster,
@@ -54,6 +56,23 @@ def _slow_servers_of(item):
         if definitions[-1].scope == "module":
             return item.path.stem
     return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A scope that a test leaves open must not enclose the tests after it."""
+    test = pyfuncitem.obj
+    pyfuncitem.obj = functools.partial(contextvars.copy_context().run, test)
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
+
+
+@pytest.fixture(autouse=True)
+def own_names_and_log(_redislock_between_tests):
+    yield
+    silence_what_is_left()
 
 
 @pytest.fixture

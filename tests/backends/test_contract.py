@@ -21,7 +21,7 @@ from django_redislock import (
     signals,
 )
 
-from ..support.locks import is_free, waiters
+from ..support.locks import SHORT_TTL, in_each_mode, is_free, wait_until_held_for, waiters
 from ..support.waiting import await_until, wait_until
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -112,26 +112,34 @@ def test_a_waiter_is_handed_the_lock(lock, threads):
     lease.release()
 
 
-def test_the_lease_is_renewed(lock):
-    with lock(ttl=0.6) as lease:
-        wait_until(lambda: get_lock("a").holders[0].held_for > 1.5)
-        assert not is_free()
+def test_the_lease_is_renewed(cleanup):
+    locks = in_each_mode(ttl=SHORT_TTL)
+    leases = {name: cleanup.enter_context(lock) for name, lock in locks.items()}
+    for name, lease in leases.items():
+        wait_until_held_for(2.5 * SHORT_TTL, name)
+        assert not is_free(name)
         assert not lease.lost
 
 
-def test_a_dropped_lease_expires(lock):
-    lock(ttl=0.3).acquire()
+def test_a_dropped_lease_expires():
+    locks = in_each_mode(ttl=SHORT_TTL)
+    for lock in locks.values():
+        lock.acquire()
     gc.collect()
-    wait_until(is_free)
+    wait_until(lambda: all(map(is_free, locks)), pause=0.1)
 
 
-def test_max_hold_ends_the_lease_before_another_gets_it(lock):
-    with pytest.raises(LockLost), lock(max_hold=0.4) as lease:
+def test_max_hold_ends_the_lease_before_another_gets_it(threads):
+    def outstay(name, lock):
         started = time.monotonic()
-        successor = distributed_lock("a").acquire()
-        assert lease.lost
-        assert time.monotonic() - started > 0.2
-    successor.release()
+        with pytest.raises(LockLost), lock as lease:
+            successor = distributed_lock(name).acquire()
+            assert lease.lost
+            assert time.monotonic() - started > SHORT_TTL * 0.9
+        successor.release()
+
+    locks = in_each_mode(max_hold=SHORT_TTL)
+    list(threads.map(outstay, locks, locks.values()))
 
 
 def test_min_hold_keeps_the_lock_after_success_only(lock):
@@ -141,9 +149,11 @@ def test_min_hold_keeps_the_lock_after_success_only(lock):
     started = time.monotonic()
     with lock(min_hold=1):
         pass
-    assert get_lock("a").resting
     with distributed_lock("a"):
         assert time.monotonic() - started >= 0.99
+    with lock(min_hold=60):
+        pass
+    assert get_lock("a").resting
 
 
 def test_loss_is_raised_on_leaving_but_never_hides_the_bodys_error(lock):
@@ -295,7 +305,7 @@ class TestReaders:
 
     def test_a_writer_that_gives_up_lets_the_readers_behind_it_in(self, threads):
         with distributed_lock("a", shared=True):
-            writer = threads.submit(distributed_lock("a", wait=0.5).acquire)
+            writer = threads.submit(distributed_lock("a", wait=SHORT_TTL).acquire)
             wait_until(waiters)
             distributed_lock("a", shared=True).acquire().release()
             assert isinstance(writer.exception(), LockBusy)
@@ -310,9 +320,9 @@ class TestReaders:
 
 @pytest.mark.parametrize("mode", [{"shared": True}, {"limit": 2}])
 def test_a_dead_member_of_a_group_expires_while_the_others_renew(mode):
-    with distributed_lock("a", ttl=0.6, **mode) as alive:
-        distributed_lock("a", ttl=0.3, **mode).acquire()
-        wait_until(lambda: [holder.id for holder in get_lock("a").holders] == [alive.id])
+    with distributed_lock("a", ttl=SHORT_TTL, **mode) as alive:
+        distributed_lock("a", ttl=SHORT_TTL / 2, **mode).acquire()
+        wait_until(lambda: [one.id for one in get_lock("a").holders] == [alive.id], pause=0.05)
         distributed_lock("a", wait=0, **mode).acquire().release()
 
 
@@ -363,8 +373,10 @@ class TestSeveralKeys:
 
     def test_max_hold_counts_from_the_last_grant(self, threads):
         with distributed_lock("b"):
-            taking = threads.submit(distributed_lock(["a", "b"], wait=math.inf, max_hold=1).acquire)
-            wait_until(lambda: waiters("b") and get_lock("b").queue[0].waiting_for > 1.2)
+            both = distributed_lock(["a", "b"], wait=math.inf, max_hold=SHORT_TTL)
+            taking = threads.submit(both.acquire)
+            wait_until(lambda: waiters("b"))
+            wait_until(lambda: get_lock("b").queue[0].waiting_for > 1.2 * SHORT_TTL, pause=0.05)
         lease = taking.result()
         assert not lease.lost
         wait_until(lambda: lease.lost)

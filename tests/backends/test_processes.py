@@ -8,7 +8,7 @@ from django_redislock import LockBusy, distributed_lock, force_release, get_lock
 
 from ..support.databases import stores
 from ..support.jobs import hold, start_holder
-from ..support.locks import is_free, leftovers, waiters
+from ..support.locks import SHORT_TTL, is_free, leftovers, waiters
 from ..support.waiting import wait_until
 
 
@@ -54,21 +54,21 @@ def test_processes_lose_no_increment(backend, spawn, counter, processes):
 
 @pytest.mark.slow
 def test_a_job_of_five_leases_stays_exclusive(spawn):
-    holder = start_holder(spawn, "a", {"ttl": 0.8})
+    holder = start_holder(spawn, "a", {"ttl": SHORT_TTL})
     with pytest.raises(LockBusy):
-        distributed_lock("a", wait=4).acquire()
+        distributed_lock("a", wait=5 * SHORT_TTL).acquire()
     assert holder.ask() == "released"
 
 
 def test_a_killed_holder_blocks_for_one_lease(spawn):
-    start_holder(spawn, "a", {"ttl": 1}).kill()
-    distributed_lock("a", wait=1.5).acquire().release()
+    start_holder(spawn, "a", {"ttl": SHORT_TTL}).kill()
+    distributed_lock("a", wait=1.5 * SHORT_TTL).acquire().release()
 
 
 def test_a_frozen_holder_is_overtaken_and_told(spawn):
-    frozen = start_holder(spawn, "a", {"ttl": 1})
+    frozen = start_holder(spawn, "a", {"ttl": SHORT_TTL})
     # It may be frozen in a write, and on SQLite that holds everyone up until it goes on.
-    wait_until(lambda: 0.02 < get_lock("a").holders[0].renewed_ago < 0.15)
+    wait_until(lambda: 0.02 < get_lock("a").holders[0].renewed_ago < 0.15 * SHORT_TTL)
     frozen.freeze()
     with distributed_lock("a") as lease:
         assert lease.fence > frozen.grant["fence"]
@@ -101,7 +101,7 @@ def test_waiters_are_served_in_order_of_arrival(spawn):
     assert fences == sorted(fences)
 
 
-@pytest.mark.slow
+@pytest.mark.timing
 def test_ten_killed_waiters_drop_out_together(backend, spawn):
     with distributed_lock("a"):
         doomed = [spawn(hold, "a", {"wait": 60}) for _ in range(10)]

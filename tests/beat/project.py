@@ -18,6 +18,7 @@ from django_redislock import LockBusy, current_lease, distributed_lock
 from django_redislock.beat import ledger
 
 from ..support.board import await_go, board, report, work
+from ..support.locks import SHORT_TTL
 
 pymysql.install_as_MySQLdb()
 django.setup()
@@ -64,7 +65,7 @@ def periodic(name):
 
 
 @app.task(name="queues")
-@distributed_lock("{name}", ttl=2, wait=60)
+@distributed_lock("{name}", ttl=SHORT_TTL, wait=60)
 def queues(name):
     work(name, fence=current_lease().fence)
 
@@ -94,7 +95,7 @@ def retries(self, name):
 
 
 @app.task(name="overruns")
-@distributed_lock("{name}", ttl=2)
+@distributed_lock("{name}", ttl=SHORT_TTL)
 def overruns(name):
     try:
         work(name)

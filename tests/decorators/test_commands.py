@@ -19,6 +19,7 @@ from django_redislock import (
 from django_redislock.testing import held_elsewhere
 
 from ..support.children import program_environment
+from ..support.locks import SHORT_TTL
 from ..support.servers import cache_settings, free_port
 from ..support.waiting import wait_until
 from ..support.web import taken
@@ -112,7 +113,7 @@ def test_a_settings_fault_is_one_line_too(start):
 
 @pytest.mark.slow
 def test_a_second_host_that_starts_after_a_short_job_skips(start):
-    first = start("nightly", REDISLOCK={"default": {"TTL": 1}})
+    first = start("nightly", REDISLOCK={"default": {"TTL": SHORT_TTL}})
     assert finish(first) == (0, ["working"], [])
     assert get_lock("nightly").holders[0].expires_in > 500  # far beyond the lease
     status, output, errors = finish(start("nightly"))

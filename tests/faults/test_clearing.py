@@ -18,6 +18,7 @@ from ..support.waiting import wait_until
 HELD_LOCKS = int(os.environ.get("HELD_LOCKS", 10_000))
 
 
+@pytest.mark.timing
 def test_the_pause_ends_with_the_last_answer(server, spawn):
     holders = [start_holder(spawn, f"held:{n}") for n in range(4)]
     idle = start_newcomer(spawn)

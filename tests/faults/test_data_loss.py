@@ -11,7 +11,7 @@ from django_redislock.contract.messages import GRACE
 
 from ..support.contention import Contention, assert_one_at_a_time
 from ..support.jobs import hold
-from ..support.locks import is_free, leftovers, waiters
+from ..support.locks import SHORT_TTL, is_free, leftovers, wait_until_held_for, waiters
 from ..support.waiting import wait_until
 
 EXCLUSIVE = {"key": "a"}
@@ -78,6 +78,7 @@ def test_a_holder_that_sleeps_through_the_roll_call_is_told(server, use_redis, s
     assert holder.recv() == "lost"
 
 
+@pytest.mark.timing
 def test_a_new_server_does_not_wait_out_the_grace(server):
     started = time.monotonic()
     assert is_free()
@@ -127,13 +128,13 @@ def test_the_registry_alone_may_go_missing(server, lock):
 
 @pytest.mark.slow
 def test_with_memory_full_only_acquire_fails(server, lock, threads):
-    with lock(ttl=1) as lease:
+    with lock(ttl=SHORT_TTL) as lease:
         waiting = threads.submit(distributed_lock("a").acquire)
         wait_until(waiters)
         server.client.config_set("maxmemory", 1)
         with pytest.raises(LockUnavailable, match="maxmemory"):
             distributed_lock("other").acquire()
-        wait_until(lambda: get_lock("a").holders[0].held_for > 1.5)
+        wait_until_held_for(1.5 * SHORT_TTL)
         assert not lease.lost
     waiting.result().release()
     assert leftovers(server.client) == []

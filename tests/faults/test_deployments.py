@@ -25,7 +25,7 @@ from django_redislock.cluster import ClusterConnectionFactory
 from ..support.contention import Contention, assert_one_at_a_time
 from ..support.deployments import FAST_SYNC, Cluster, SentinelSet, await_replicas, start_replica
 from ..support.jobs import GO_ON, STALL, hold, stall, start_holder
-from ..support.locks import MODES, is_free, leftovers, waiters
+from ..support.locks import MODES, SHORT_TTL, is_free, leftovers, wait_until_held_for, waiters
 from ..support.servers import free_port, require
 from ..support.waiting import wait_until
 
@@ -134,10 +134,10 @@ def test_a_fence_of_several_names_is_exceeded_on_every_shard(start_redis, use_re
 def test_a_hung_shard_costs_the_others_nothing(start_redis, use_redis):
     hung, healthy = servers = [start_redis(), start_redis()]
     use_redis([server.url for server in servers], CLIENT_CLASS="django_redis.client.ShardClient")
-    leases = [distributed_lock(f"name:{n}", ttl=2).acquire() for n in range(40)]
+    leases = [distributed_lock(f"name:{n}", ttl=SHORT_TTL).acquire() for n in range(40)]
     spared = {lease for lease in leases if healthy.client.exists(f"lock:{lease.name}")}
     hung.freeze()
-    wait_until(lambda: get_lock(next(iter(spared)).name).holders[0].held_for > 4)
+    wait_until_held_for(2 * SHORT_TTL, next(iter(spared)).name)
     assert {lease for lease in leases if not lease.lost} == spared
 
 
@@ -164,7 +164,7 @@ class TestReplicas:
     def test_a_handed_over_lock_is_acknowledged_too(self, servers, threads):
         primary, replica = servers
         with distributed_lock("a"):
-            waiting = threads.submit(distributed_lock("a", wait=2).acquire)
+            waiting = threads.submit(distributed_lock("a", wait=SHORT_TTL).acquire)
             wait_until(waiters)
             replica.freeze()
         assert isinstance(waiting.exception(), LockUnavailable)
@@ -394,7 +394,7 @@ class TestCluster:
 
     @pytest.mark.slow
     def test_holders_keep_their_locks_in_a_slot_that_is_left_half_moved(self, cluster, spawn):
-        holder = start_holder(spawn, "a", {"ttl": 2})
+        holder = start_holder(spawn, "a", {"ttl": SHORT_TTL})
         source, slot = cluster.find("a")
         [key] = source.client.keys("lock:*}a")
         target = next(node for node in cluster.primaries() if node is not source)
@@ -407,7 +407,7 @@ class TestCluster:
             return time.monotonic() + left / 1000
 
         moved_with = expiry()
-        wait_until(lambda: expiry() > moved_with + 4, pause=0.05)
+        wait_until(lambda: expiry() > moved_with + 2 * SHORT_TTL, pause=0.05)
         assert not is_free()
         assert holder.ask() == "released"
         assert target.client.keys("lock:*}a") == []

@@ -13,7 +13,7 @@ import pytest
 from django_redislock import LockBusy, distributed_lock, get_lock
 
 from ..support.children import program_environment
-from ..support.locks import is_free, leftovers
+from ..support.locks import SHORT_TTL, is_free, leftovers, wait_until_held_for
 from ..support.servers import free_port
 from ..support.waiting import wait_until
 
@@ -32,12 +32,12 @@ def output_of(program, logged=""):
 
 
 def fork_while_holding(parent):
-    with distributed_lock("a", ttl=1) as lease:
+    with distributed_lock("a", ttl=SHORT_TTL) as lease:
         if (pid := os.fork()) == 0:
             lease.release()
             with pytest.raises(LockBusy), distributed_lock("a", wait=0):
                 pass
-            with distributed_lock("b", ttl=1):
+            with distributed_lock("b", ttl=SHORT_TTL):
                 parent.send(os.getpid())
                 time.sleep(60)  # until it is killed
             os._exit(0)
@@ -47,7 +47,7 @@ def fork_while_holding(parent):
 def test_a_forked_child_neither_frees_nor_renews_its_parents_lock(server, spawn, cleanup):
     parent = spawn(fork_while_holding)
     cleanup.callback(os.kill, parent.recv(), signal.SIGKILL)
-    wait_until(lambda: get_lock("b").holders[0].held_for > 1.5)
+    wait_until_held_for(1.5 * SHORT_TTL, "b")
     assert not is_free("a")
     parent.process.kill()
     wait_until(lambda: is_free("a"))
@@ -166,11 +166,11 @@ def test_min_hold_is_stored_before_a_job_that_cleared_the_cache_exits(server):
     assert get_lock("a").resting
 
 
-PRELOADED_APP = """
+PRELOADED_APP = f"""
 import os, threading
 from django_redislock.signals import lock_lost
 
-of_the_master = distributed_lock("master", ttl=1).acquire()
+of_the_master = distributed_lock("master", ttl={SHORT_TTL}).acquire()
 
 def application(environ, start_response):
     of_the_master.release()
@@ -202,4 +202,4 @@ def test_gunicorn_with_preload(server, tmp_path, cleanup, worker):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for _ in range(2):
         assert direct.open(f"http://{address}/", timeout=30).read() == b"told"
-    wait_until(lambda: get_lock("master").holders[0].held_for > 1.5)
+    wait_until_held_for(1.5 * SHORT_TTL, "master")

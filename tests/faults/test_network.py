@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from django_redislock import LockLost, LockUnavailable, distributed_lock, get_lock
+from django_redislock import LockLost, LockUnavailable, distributed_lock
 from django_redislock.backends.redis import scripts
 
 from ..support.jobs import hold
-from ..support.locks import is_free, leftovers, waiters
+from ..support.locks import SHORT_TTL, is_free, leftovers, wait_until_held_for, waiters
 from ..support.waiting import wait_until
 
 
@@ -27,8 +27,8 @@ def warm_proxy(proxy, server):
 def test_lost_replies_change_nothing(warm_proxy, server, lock, silently):
     for script in (scripts.ACQUIRE, scripts.RENEW, scripts.UNLOCK):
         warm_proxy.lose_reply_to(script.sha, silently=silently)
-    with lock(ttl=1.5, wait=0) as lease:
-        wait_until(lambda: get_lock("a").holders[0].held_for > (4 if silently else 1.6))
+    with lock(ttl=SHORT_TTL, wait=0) as lease:
+        wait_until_held_for((2.7 if silently else 1.1) * SHORT_TTL)
         assert warm_proxy.replies_lost == 2
         assert not lease.lost
     # The keeper, on its way to renew, may send the unlock too, and be the one that gets no reply.
@@ -93,7 +93,7 @@ def test_idle_connections_that_the_server_closed_do_no_harm(server):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["cut", "stall"])
 def test_lost_is_true_before_another_is_granted_the_lock(proxy, server, spawn, lock, fault):
-    with pytest.raises(LockLost), lock(ttl=1) as lease:
+    with pytest.raises(LockLost), lock(ttl=SHORT_TTL) as lease:
         successor = spawn(hold, "a", {"wait": 30}, CACHES=server.caches)
         wait_until(waiters)
         getattr(proxy, fault)()
@@ -151,7 +151,7 @@ def test_a_holder_paused_past_its_lease_can_neither_renew_nor_release(server, sp
 @pytest.mark.slow
 def test_a_waiter_paused_past_its_turn_does_not_take_it(server, spawn):
     with distributed_lock("a"):
-        paused = spawn(hold, "a", {"ttl": 0.5, "wait": 60})
+        paused = spawn(hold, "a", {"ttl": SHORT_TTL, "wait": 60})
         wait_until(waiters)
         paused.freeze()
     with distributed_lock("a") as lease:

@@ -13,10 +13,10 @@ from django_redislock.backends.redis import scripts
 from django_redislock.contract.messages import GRACE, OFFER_LEASE
 
 from ..support.jobs import hold, stall, start_holder
-from ..support.locks import calls, is_free, leftovers, waiters
+from ..support.locks import SHORT_TTL, calls, is_free, leftovers, wait_until_held_for, waiters
 from ..support.proxy import Proxy
 from ..support.servers import cache_settings
-from ..support.waiting import await_until, wait_until
+from ..support.waiting import wait_until
 
 
 def test_an_acquire_that_lands_after_its_retry_was_released_leaves_nothing(
@@ -127,9 +127,10 @@ def test_an_alias_that_hangs_stalls_no_other(server, start_redis, settings):
 
     async def main():
         doomed = [
-            await distributed_lock(f"held:{n}", using="hung", ttl=1).aacquire() for n in range(100)
+            await distributed_lock(f"held:{n}", using="hung", ttl=SHORT_TTL).aacquire()
+            for n in range(100)
         ]
-        async with distributed_lock("held", ttl=1):
+        async with distributed_lock("held", ttl=SHORT_TTL):
             hung.freeze()
             takers = [distributed_lock(f"task:{n}", using="hung").aacquire() for n in range(200)]
             stuck = [asyncio.create_task(taker) for taker in takers]
@@ -137,7 +138,7 @@ def test_an_alias_that_hangs_stalls_no_other(server, start_redis, settings):
                 async with distributed_lock("a"):
                     pass
             assert not any(task.done() for task in stuck)
-            await await_until(lambda: get_lock("held").holders[0].held_for > 3)
+            await asyncio.to_thread(wait_until_held_for, 3 * SHORT_TTL, "held")
         assert all(lease.lost for lease in doomed)
         hung.kill()
         errors = await asyncio.gather(*stuck, return_exceptions=True)

@@ -7,7 +7,7 @@ from django_redislock.backends.redis import scripts
 
 from ..support.deployments import await_replicas
 from ..support.jobs import GO_ON, STALL, start_holder, start_newcomer
-from ..support.locks import calls, counted_processes, is_free, leftovers
+from ..support.locks import SHORT_TTL, calls, counted_processes, is_free, leftovers
 from ..support.servers import free_port
 from ..support.waiting import wait_until
 
@@ -25,10 +25,11 @@ def attach(server, start_redis):
     return attach
 
 
+@pytest.mark.slow
 def test_without_a_replica_no_wait_is_sent(server, lock):
-    with lock(ttl=0.9):
+    with lock(ttl=SHORT_TTL):
         renewed = calls(server.client, "pexpireat")
-        wait_until(lambda: calls(server.client, "pexpireat") > renewed + 3)
+        wait_until(lambda: calls(server.client, "pexpireat") > renewed + 3, pause=0.05)
     assert calls(server.client, "wait") == 0
 
 

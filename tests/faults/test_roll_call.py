@@ -190,7 +190,7 @@ def test_the_fake_backend_too_subscribes_again_after_idleness(settings):
         assert get_lock("a").holders[0].alive
 
 
-@pytest.mark.slow
+@pytest.mark.timing
 def test_a_subscription_that_hangs_costs_no_holder_its_short_lease(proxy, use_redis):
     use_redis(proxy.url, {"TTL": 2})
     with distributed_lock("a") as lease:

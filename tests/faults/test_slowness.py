@@ -19,7 +19,7 @@ from ..support.proxy import Proxy
 from ..support.waiting import wait_until
 
 
-@pytest.mark.slow
+@pytest.mark.timing
 def test_a_flush_waits_only_a_few_round_trips_for_a_slow_holder(server, spawn, cleanup, threads):
     slow_link = cleanup.enter_context(Proxy(server.port, delay=0.1))
     server.client.script_load(scripts.RENEW.source)
@@ -108,7 +108,7 @@ def run_a_job_and_exit(parent):
     os._exit(0)  # as a forked worker does, with no exit hooks
 
 
-@pytest.mark.slow
+@pytest.mark.timing
 def test_an_outage_as_a_job_ends_does_not_lose_its_min_hold(proxy, server, spawn):
     job = spawn(run_a_job_and_exit)
     job.recv()

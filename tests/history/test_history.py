@@ -27,7 +27,7 @@ from django_redislock.operations.names import spell
 from django_redislock.utils.text import printable
 
 from ..support.children import program_environment
-from ..support.locks import is_free, waiters
+from ..support.locks import SHORT_TTL, is_free, waiters
 from ..support.operations import (
     CLUSTER,
     LOCKS,
@@ -104,7 +104,7 @@ def test_a_wait_that_ran_out_and_a_skipped_run(any_backend, take):
 
 
 def test_taking_over_from_a_dead_holder_is_recorded_and_logged(deployment, holder, caplog):
-    child = holder("a", ttl=1)
+    child = holder("a", ttl=SHORT_TTL)
     child.kill()
     distributed_lock("a", wait=60).acquire().release()
     [event] = wait_until(lambda: events("expired"))

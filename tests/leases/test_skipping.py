@@ -9,7 +9,7 @@ from django_redislock.backends import get_backend
 from django_redislock.testing import held_elsewhere
 
 from ..support.jobs import start_holder
-from ..support.locks import calls
+from ..support.locks import SHORT_TTL, calls
 from ..support.waiting import wait_until
 
 
@@ -93,7 +93,7 @@ def test_another_programs_key_is_skipped_for(server):
 @pytest.mark.slow
 def test_without_a_subscription_a_renewal_shows_that_the_holder_lives(server, spawn):
     server.client.execute_command("ACL", "SETUSER", "default", "resetchannels")
-    holder = start_holder(spawn, options={"ttl": 2})
+    holder = start_holder(spawn, options={"ttl": SHORT_TTL})
     assert run() is None
     holder.kill()
     assert run() == "ran"

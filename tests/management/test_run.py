@@ -13,7 +13,7 @@ from django.core.management import CommandError
 from django_redislock import LockBusy, force_release, get_lock
 
 from ..support.children import program_environment
-from ..support.locks import waiters
+from ..support.locks import SHORT_TTL, wait_until_held_for, waiters
 from ..support.operations import COMMAND, redislock
 from ..support.waiting import wait_until
 
@@ -61,9 +61,11 @@ def test_programs_take_turns(run, tmp_path):
 
 @pytest.mark.slow
 def test_the_label_has_no_arguments_and_the_program_gets_the_fence(run):
-    process = run("a b --limit 2 --ttl 0.9 --max-hold 99", "echo $REDISLOCK_FENCE; read secret")
+    process = run(
+        f"a b --limit 2 --ttl {SHORT_TTL} --max-hold 99", "echo $REDISLOCK_FENCE; read secret"
+    )
     fence = int(process.stdout.readline())
-    wait_until(lambda: get_lock("a").holders[0].held_for > 1.2)
+    wait_until_held_for(1.4 * SHORT_TTL)
     locks = [get_lock("a"), get_lock("b")]
     assert [(lock.limit, lock.holders[0].label) for lock in locks] == [(2, "run sh")] * 2
     assert max(lock.holders[0].fence for lock in locks) == fence
@@ -169,7 +171,9 @@ def test_nothing_runs_on_when_the_command_is_killed(run):
 
 @pytest.mark.slow
 def test_the_program_is_stopped_when_the_command_is_frozen(run):
-    process = ready(run("a --ttl 1.5", f"trap 'echo stopped; exit' TERM; {FAMILY}; echo unharmed"))
+    process = ready(
+        run(f"a --ttl {SHORT_TTL}", f"trap 'echo stopped; exit' TERM; {FAMILY}; echo unharmed")
+    )
     process.send_signal(signal.SIGSTOP)
     assert select.select([process.stdout], [], [], 30)[0]
     assert process.stdout.readline() == "stopped\n"

@@ -19,7 +19,7 @@ from django_redislock.backends import get_backend
 from django_redislock.backends.redis import scripts
 
 from ..support import jobs
-from ..support.locks import waiters
+from ..support.locks import SHORT_TTL, waiters
 from ..support.operations import ODD_NAMES, let_go
 from ..support.waiting import wait_until
 
@@ -52,13 +52,13 @@ def test_ages_come_from_the_servers_clock(server, take, monkeypatch):
 
 def test_max_hold_overrides_stuck_after_and_resting_is_not_stuck(server, use_redis, holder, take):
     use_redis(server.url, {"STUCK_AFTER": 0.1})
-    resting = holder("resting", min_hold=60, ttl=0.5)
+    resting = holder("resting", min_hold=60, ttl=SHORT_TTL)
     resting.send()
     assert resting.recv() == "released"
     resting.kill()
     take("allowed", max_hold=60)
     take("overlong")
-    wait_until(lambda: get_lock("overlong").holders[0].held_for > 0.5)
+    wait_until(lambda: get_lock("overlong").holders[0].held_for > SHORT_TTL, pause=0.05)
     assert [(lock.name, lock.stuck, lock.resting) for lock in list_locks()] == [
         ("overlong", "it has been held longer than 0.1 s", False),
         ("allowed", None, False),

@@ -29,6 +29,7 @@ from django_redislock.testing import fake_locks
 
 from ..app.models import Account
 from ..support.databases import only_on, sqlite
+from ..support.locks import SHORT_TTL
 from ..support.logs import own_records
 from ..support.postgres import default_database
 from ..support.waiting import wait_until
@@ -367,7 +368,7 @@ def commit_when_told(parent, database):
         parent.recv()
 
     LeaseState.allow_write = pause_after_the_last_check
-    with default_database(database), refused(), distributed_lock("a", ttl=0.6, fenced=True):
+    with default_database(database), refused(), distributed_lock("a", ttl=SHORT_TTL, fenced=True):
         Account.objects.create()
 
 

@@ -12,6 +12,7 @@ from django_redislock.testing import lose_lease
 
 from ..app.models import Account
 from ..support.databases import only_on
+from ..support.locks import SHORT_TTL
 from ..support.postgres import default_database
 from ..support.waiting import wait_until
 
@@ -68,7 +69,7 @@ def write_as_next_holder(database, **values):
 def write_when_told(parent, database, condition):
     with default_database(database):
         try:
-            with distributed_lock("a", ttl=1, on_lost="log"):  # past the write guard
+            with distributed_lock("a", ttl=SHORT_TTL, on_lost="log"):  # past the write guard
                 parent.send("holding")
                 parent.recv()
                 fenced_update(Account.objects.filter(**condition), "fence", balance=-1)

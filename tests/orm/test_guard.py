@@ -21,6 +21,7 @@ from django_redislock.testing import lose_lease
 
 from ..app.models import Account
 from ..support.databases import in_another_thread, only_on
+from ..support.locks import SHORT_TTL
 from ..support.postgres import default_database
 from ..support.waiting import await_until
 from ..support.web import taken
@@ -360,7 +361,7 @@ class TestOnLostLog:
 
 def write_when_told(parent, database, in_transaction):
     block = transaction.atomic if in_transaction else contextlib.nullcontext
-    with default_database(database), pytest.raises(LockLost), distributed_lock("a", ttl=0.6):
+    with default_database(database), pytest.raises(LockLost), distributed_lock("a", ttl=SHORT_TTL):
         with block():
             if in_transaction:
                 Account.objects.create()

@@ -2,6 +2,8 @@
 
 from django_redislock import LockBusy, distributed_lock, get_lock
 
+from .waiting import wait_until
+
 # Each mode takes the name "a".
 MODES = {
     "exclusive": {"key": "a"},
@@ -10,6 +12,17 @@ MODES = {
     "several": {"key": ["b", "a"]},
 }
 HISTORY = b"django_redislock:history:"
+# The shortest real lease that a test may need to survive. It outlasts a stall of over a second.
+SHORT_TTL = 3
+
+
+def in_each_mode(**options):
+    """A lock of each mode, by its name, so that one wait serves them all."""
+    locks = {}
+    for name, mode in MODES.items():
+        key = name if mode["key"] == "a" else [f"{name} too", name]
+        locks[name] = distributed_lock(**{**mode, "key": key}, **options)
+    return locks
 
 
 def is_free(name="a"):
@@ -18,6 +31,10 @@ def is_free(name="a"):
     except LockBusy:
         return False
     return True
+
+
+def wait_until_held_for(seconds, name="a"):
+    wait_until(lambda: get_lock(name).holders[0].held_for > seconds, seconds + 20, pause=0.05)
 
 
 def waiters(name="a"):

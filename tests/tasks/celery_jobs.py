@@ -11,6 +11,7 @@ from django_redislock import LockUnavailable, current_lease, distributed_lock, r
 from django_redislock.tasks import unique
 
 from ..support.board import await_go, board, report, work
+from ..support.locks import SHORT_TTL
 from .bodies import fails_when_told, record
 
 
@@ -21,7 +22,7 @@ def gathers(name):
 
 
 @shared_task(name="unique.brief", acks_late=True, reject_on_worker_lost=True, ignore_result=True)
-@unique("{name}", ttl=2)
+@unique("{name}", ttl=SHORT_TTL)
 def brief(name):
     """It reports all the while, so that a run that is killed has a known end too."""
     for step in range(5):
@@ -73,7 +74,7 @@ def settles(row):
 
 @shared_task(max_retries=0)
 @fails_when_told
-@unique("{row[id]}", ttl=2)
+@unique("{row[id]}", ttl=SHORT_TTL)
 def records(row):
     return record(row)
 

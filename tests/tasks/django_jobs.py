@@ -13,6 +13,7 @@ from django_redislock.tasks import unique
 from django_redislock.testing import lose_lease
 
 from ..support.board import work
+from ..support.locks import SHORT_TTL
 from .bodies import fails_when_told, record
 
 PACKAGE = "django.tasks" if django.VERSION >= (6, 0) else "django_tasks"
@@ -69,7 +70,7 @@ def settles(row):
 
 @tasks.task
 @fails_when_told
-@unique("{row[id]}", ttl=2)
+@unique("{row[id]}", ttl=SHORT_TTL)
 def records(row):
     return record(row)
 

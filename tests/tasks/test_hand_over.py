@@ -26,7 +26,7 @@ from django_redislock.contract.messages import TIMEOUT
 from django_redislock.leases import handover
 from django_redislock.testing import fake_locks, lose_lease
 
-from ..support.locks import is_free, leftovers, waiters
+from ..support.locks import SHORT_TTL, is_free, leftovers, wait_until_held_for, waiters
 from ..support.waiting import wait_until
 
 
@@ -90,11 +90,11 @@ class TestOnAnyBackend:
             resume(token)
 
     def test_the_receiver_goes_before_the_queue_and_renews(self, threads):
-        lease = distributed_lock("a", ttl=0.6).acquire()
+        lease = distributed_lock("a", ttl=SHORT_TTL).acquire()
         waiting = threads.submit(distributed_lock("a", wait=60).acquire)
         wait_until(waiters)
         with resume(lease.hand_over(within=60)):
-            wait_until(lambda: get_lock("a").holders[0].held_for > 1)
+            wait_until_held_for(1.7 * SHORT_TTL)
             assert not waiting.done()
         waiting.result().release()
 
@@ -199,7 +199,7 @@ class TestInATransaction:
 
     def test_a_receiver_that_gives_up_on_the_commit_can_try_again(self, threads):
         with transaction.atomic():
-            token = distributed_lock("a").acquire().hand_over(within=1.5)
+            token = distributed_lock("a").acquire().hand_over(within=SHORT_TTL)
             with pytest.raises(LockBusy, match="transaction is open"):
                 threads.submit(resume, token).result()
         resume(token).release()
@@ -210,7 +210,7 @@ def script_calls(server):
 
 
 def send(parent):
-    return distributed_lock(["a", "b"], ttl=0.5).acquire().hand_over(within=60)
+    return distributed_lock(["a", "b"], ttl=SHORT_TTL).acquire().hand_over(within=60)
 
 
 def receive(parent, token):

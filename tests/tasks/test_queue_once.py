@@ -366,14 +366,14 @@ class TestMaxDelay:
         assert (list(queue), list_locks()) == ([], [])
 
     def test_endless_requests_do_not_put_it_off_for_ever(self, queue, define):
-        reindex = define(body=time.monotonic, delay=0.6, max_delay=0.9)
+        reindex = define(body=time.monotonic, delay=2, max_delay=3)
         first_request = time.monotonic()
 
         def request_and_try():
             enqueue_once(reindex, 7)
             return isinstance(started := queue.run_next(), float) and started
 
-        assert wait_until(request_and_try, pause=0.02) > first_request + 0.8
+        assert wait_until(request_and_try, pause=0.02) > first_request + 2.7
 
     @pytest.mark.slow
     def test_senders_that_race_with_the_worker_strand_no_mark(self, queue, define, threads):

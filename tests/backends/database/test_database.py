@@ -30,7 +30,7 @@ from ...app.models import Account
 from ...support.children import program_environment
 from ...support.databases import database, stores  # noqa: F401
 from ...support.jobs import start_holder
-from ...support.locks import is_free
+from ...support.locks import SHORT_TTL, is_free, wait_until_held_for
 from ...support.postgres import connect
 from ...support.waiting import wait_until
 
@@ -108,8 +108,8 @@ def test_the_lock_is_no_part_of_the_callers_transaction(database, use_database):
     use_database(database)
     with transaction.atomic():
         Account.objects.create(pk=1)  # on SQLite, the project's file is now locked
-        lease = distributed_lock("a", ttl=1, until_commit=False).acquire()
-        wait_until(lambda: get_lock("a").holders[0].held_for > 1.2)
+        lease = distributed_lock("a", ttl=SHORT_TTL, until_commit=False).acquire()
+        wait_until_held_for(1.2 * SHORT_TTL)
         transaction.set_rollback(True)
     assert not is_free()
     lease.release()

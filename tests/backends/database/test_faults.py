@@ -14,7 +14,7 @@ from django_redislock.models import LockRow
 
 from ...support.databases import stores
 from ...support.jobs import start_holder
-from ...support.locks import is_free
+from ...support.locks import SHORT_TTL, is_free
 from ...support.postgres import Postgres, connect, create_tables, pgbouncer
 from ...support.proxy import Proxy
 from ...support.servers import free_port
@@ -141,8 +141,8 @@ def test_a_database_that_is_out_of_connections(admin, use_database, kind):
     admin.execute("CREATE ROLE limited LOGIN CONNECTION LIMIT 1 IN ROLE pg_read_all_data")
     admin.execute("GRANT pg_write_all_data TO limited")
     use_database({**use_database(kind), "USER": "limited"})
-    with distributed_lock("held", ttl=1.5):  # its renewals need no second connection
-        renewed = f"SELECT 1 FROM {TABLE} WHERE name LIKE '%held' AND expires > fence + 3.5e6"
+    with distributed_lock("held", ttl=SHORT_TTL):  # its renewals need no second connection
+        renewed = f"SELECT 1 FROM {TABLE} WHERE name LIKE '%held' AND expires > fence + 7e6"
         wait_until(lambda: admin.execute(renewed).fetchall(), pause=0.1)
     admin.execute("ALTER ROLE limited CONNECTION LIMIT 0")
     admin.execute(

@@ -16,7 +16,7 @@ from django_redislock.backends.redis import scripts
 from django_redislock.leases.lease import state_of
 
 from ...support.jobs import hold
-from ...support.locks import is_free, leftovers, waiters
+from ...support.locks import SHORT_TTL, is_free, leftovers, wait_until_held_for, waiters
 from ...support.waiting import await_until, wait_until
 
 
@@ -67,9 +67,9 @@ def test_release_compares_the_key_before_it_deletes(server):
 
 
 def test_a_deleted_key_is_noticed_by_the_next_renewal(server, lock):
-    with pytest.raises(LockLost), lock(ttl=3) as lease:
+    with pytest.raises(LockLost), lock(ttl=6) as lease:
         server.client.delete("lock:a")
-        wait_until(lambda: lease.lost, 2.5)
+        wait_until(lambda: lease.lost, 5)
     assert leftovers(server.client) == []
 
 
@@ -225,10 +225,11 @@ def test_a_release_frees_the_lock_that_the_keeper_has_found_dropped(server, capl
     assert is_free()
 
 
+@pytest.mark.slow
 def test_a_thread_that_failed_to_start_is_started_by_the_next_caller(server, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError))
     with pytest.raises(RuntimeError):
         distributed_lock("a").acquire()
     monkeypatch.undo()
-    with distributed_lock("a", ttl=0.6):
-        wait_until(lambda: get_lock("a").holders[0].held_for > 1)
+    with distributed_lock("a", ttl=SHORT_TTL):
+        wait_until_held_for(1.7 * SHORT_TTL)
