@@ -274,9 +274,7 @@ async def _await_verdict(
     if (left := until - keeper.clock()) > 0:
         await _sleep(keeper, ticket, news, min(left, CHECK_IN_EVERY), port)
     else:
-        with keeper.mutex:
-            ticket.lose()
-            keeper.table.file(ticket)
+        keeper.lose([ticket])
 
 
 def _is_worth_waiting_to_park(ticket: Ticket, now: float) -> bool:

@@ -87,7 +87,7 @@ class Hold:
         self._within, self._proof = within, proof
 
     def release(self, now: float) -> Ticket:
-        """Call it under the keeper's mutex, and tell the backend afterwards."""
+        """For `Keeper.release`, which has the mutex."""
         rest_until = now + self._within if self._proof else self._rest_until
         if self.ticket.release(now, rest_until, self._proof):
             self.keeper.table.file(self.ticket)
@@ -96,17 +96,13 @@ class Hold:
     def lose(self) -> None:
         """Count it as lost, and report that on this thread."""
         grant_was_open = self._close_grant()  # or another thread would report it, a little later
-        with self.keeper.mutex:
-            self.ticket.lose()
-            self.keeper.table.file(self.ticket)
+        self.keeper.lose([self.ticket])
         if grant_was_open:
             self._announce_loss()
 
     def forget(self) -> None:
         """After its release, leave it to expire. This process will never put it back."""
-        with self.keeper.mutex:
-            self.ticket.finish()
-            self.keeper.table.file(self.ticket)
+        self.keeper.forget(self.ticket)
 
     # Signals. Each grant that is opened is closed by exactly one `lock_released` or `lock_lost`.
 

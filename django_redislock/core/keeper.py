@@ -20,6 +20,7 @@ import random
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from ..backends.base import BaseBackend
 from ..contract.messages import (
@@ -40,6 +41,9 @@ from .ports import Driver, Port
 from .schedule import Schedule
 from .table import BATCH, TicketTable
 from .ticket import CHECK_IN_EVERY, HOLDING, RELEASED_SURE, RESTING, Ticket
+
+if TYPE_CHECKING:
+    from .hold import Hold
 
 logger = logging.getLogger("django_redislock")
 
@@ -106,6 +110,50 @@ class Keeper:
             return None
         owner = ticket.owner()
         return (owner and owner.runner) or (lambda: None)
+
+    # Changes to tickets. Each takes the mutex, and files the ticket so that the schedule sees it.
+
+    def lose(self, tickets: Iterable[Ticket]) -> None:
+        with self.mutex:
+            for ticket in tickets:
+                ticket.lose()
+                self.table.file(ticket)
+
+    def forget(self, ticket: Ticket) -> None:
+        """After its release, leave it to expire. This process will never put it back."""
+        with self.mutex:
+            ticket.finish()
+            self.table.file(ticket)
+
+    def mark_finishing(self, tickets: Iterable[Ticket]) -> None:
+        """Their work has committed. The store learns of that with the next renewal."""
+        with self.mutex:
+            for ticket in tickets:
+                ticket.mark_finishing()
+
+    def release(
+        self,
+        holds: Iterable[Hold],
+        lease_id: int,
+        min_hold: float = 0,
+        hand_over: tuple[float, str] | None = None,
+    ) -> list[Ticket]:
+        """Take a lease off its holds, and release together those that no other lease needs.
+
+        It is safe to repeat. Pass the result to `callers.finish`, which tells the store.
+        """
+        released = []
+        with self.mutex:
+            now = self.clock()
+            for hold in holds:
+                if min_hold:
+                    hold.rest_for(min_hold)
+                if hand_over:
+                    hold.hand_over(*hand_over)
+                hold.leases.pop(lease_id, None)
+                if not hold.leases:
+                    released.append(hold.release(now))
+        return released
 
     def apply(self, request: Request, outcome: Outcome) -> None:
         table = self.table

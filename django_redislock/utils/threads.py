@@ -59,6 +59,45 @@ class Mutex:
             return
 
 
+class Once:
+    """Something that only the first of several threads may do. Asking never blocks."""
+
+    __slots__ = ("_unclaimed",)
+
+    def __init__(self) -> None:
+        self._unclaimed = [True]  # a list, because popping it is one atomic step
+
+    @property
+    def claimed(self) -> bool:
+        return not self._unclaimed
+
+    def claim(self) -> bool:
+        """True for the first to ask."""
+        try:
+            return self._unclaimed.pop()
+        except IndexError:
+            return False
+
+
+class Counter:
+    """A count that threads, finalizers and signal handlers can change without a mutex."""
+
+    __slots__ = ("_marks",)
+
+    def __init__(self) -> None:
+        self._marks: list[None] = []  # a list, because appending and popping are atomic steps
+
+    @property
+    def value(self) -> int:
+        return len(self._marks)
+
+    def add(self) -> None:
+        self._marks.append(None)
+
+    def subtract(self) -> None:
+        self._marks.pop()
+
+
 class Daemon:
     """A thread that the first of many callers starts."""
 
@@ -101,12 +140,12 @@ class _Pool:
     def __init__(self, job: str, size: int) -> None:
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._threads = [Daemon(job, self._work) for _ in range(size)]
-        self.unfinished: list[None] = []  # a counter with atomic steps
+        self.unfinished = Counter()
 
     def submit(self, call: Callable[[], object]) -> None:
-        for thread in self._threads[: len(self.unfinished) + 1]:
+        for thread in self._threads[: self.unfinished.value + 1]:
             thread.start()
-        self.unfinished.append(None)
+        self.unfinished.add()
         self._calls.put(call)
 
     def _work(self) -> None:
@@ -115,7 +154,7 @@ class _Pool:
                 self._calls.get()()
             except BaseException:  # also a receiver's sys.exit(), which would end this thread
                 logger.exception("A background call failed.")
-            self.unfinished.pop()
+            self.unfinished.subtract()
 
 
 _pools: dict[tuple[int, str], _Pool] = {}
@@ -150,7 +189,7 @@ def finish_calls(seconds: float) -> None:
     """As the process exits. The last call may be the release of a cancelled task."""
     give_up_at = monotonic() + seconds
     for (pid, job), pool in list(_pools.items()):
-        while (
-            pid == os.getpid() and job != "renew" and pool.unfinished and monotonic() < give_up_at
-        ):
+        if pid != os.getpid() or job == "renew":
+            continue
+        while pool.unfinished.value and monotonic() < give_up_at:
             time.sleep(0.005)
