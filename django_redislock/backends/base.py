@@ -124,6 +124,9 @@ class BaseBackend(ABC):
     def post(self, request: Request) -> None:  # noqa: B027
         """Send a request if that can be done without waiting, and ignore its reply."""
 
+    def report_expiries(self) -> None:  # noqa: B027
+        """Tell the history of each lease that has run out, and that nobody has noticed yet."""
+
     def examine(self) -> Iterator[ServerReport]:
         """Whether each server is fit for locks."""
         return iter(())

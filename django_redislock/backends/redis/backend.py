@@ -208,6 +208,9 @@ class RedisBackend(BaseBackend):
     def force_release(self, name: str, holder_id: str) -> bool:
         return self._listing.force_release(name, holder_id)
 
+    def report_expiries(self) -> None:
+        self._listing.report_expiries()
+
     def ask_for_stack(self, name: str, holder_id: str, timeout: float) -> Stack:
         prefix, shard = self.config.key_prefix, self.shard_of(name)
         return self.topology.route(
