@@ -2,23 +2,28 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Most tests wait more than they compute, so this is more than a small machine has cores.
-WORKERS ?= 6
+WORKERS ?= 8
 PARALLEL := --numprocesses $(WORKERS) --dist loadgroup
 
 # Container images set this, and each of the many programs that the tests start compiles anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow test-all demo serve simulate torture bench bench-large lint
+.PHONY: test test-timing test-all test-matrix demo serve simulate torture bench bench-large lint
 
 # REDIS_SERVER names another program than redis-server. ARGS picks tests, or adds options.
 test: $(VENV)/.dev
 	$(BIN)/pytest $(PARALLEL) $(or $(ARGS),-m "not slow and not timing")
 
-test-slow: $(VENV)/.dev
-	$(BIN)/pytest $(PARALLEL) -m "slow and not timing"
+test-timing: $(VENV)/.dev
 	$(BIN)/pytest -m timing
 
-test-all: test test-slow
+test-all:
+	$(MAKE) test ARGS="-m 'not timing'"
+	$(MAKE) test-timing
+
+# For a release: all tests on the oldest versions too.
+test-matrix:
+	.ci/run --matrix
 
 demo: $(VENV)/.demo
 	$(BIN)/python example_project/demo.py
@@ -60,5 +65,5 @@ $(BIN)/python:
 
 # One marker for each extra of setup.cfg. PINS narrows the versions.
 $(VENV)/.%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]" $(PINS)
 	touch $@

@@ -1,6 +1,8 @@
+import collections
 import contextlib
 import contextvars
 import functools
+import gc
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,6 +31,7 @@ from .support.proxy import Proxy
 from .support.servers import Nursery, RedisServer, cache_settings
 
 DATABASE_SERVERS = ("postgresql", "mariadb")
+WORKERS_PER_DATABASE = 4
 
 
 def pytest_configure():
@@ -40,22 +43,30 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the marks
 def pytest_collection_modifyitems(items):
+    """Tests that share a server go to few workers, each of which starts it once."""
+    turns = collections.Counter()
     for item in items:
-        if group := _slow_servers_of(item):
-            item.add_marker(pytest.mark.xdist_group(group))
-            if group in DATABASE_SERVERS:
-                item.add_marker(pytest.mark.slow)
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if params.get("database") in DATABASE_SERVERS:
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("xdist_group"):
+            continue
+        if _has_module_fixture(item):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+        elif kind := next((one for one in DATABASE_SERVERS if one in params.values()), None):
+            turns[kind] += 1
+            item.add_marker(pytest.mark.xdist_group(f"{kind} {turns[kind] % WORKERS_PER_DATABASE}"))
 
 
-def _slow_servers_of(item):
-    """Tests that share a server go to one worker, so that it is started once."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    if params.get("database") in DATABASE_SERVERS:
-        return params["database"]
-    for definitions in item._fixtureinfo.name2fixturedefs.values():  # pytest has no public way
-        if definitions[-1].scope == "module":
-            return item.path.stem
-    return None
+def _has_module_fixture(item):
+    fixtures = item._fixtureinfo.name2fixturedefs.values()  # pytest has no public way
+    return any(definitions[-1].scope == "module" for definitions in fixtures)
+
+
+def pytest_collection_finish():
+    # Many tests collect garbage, and would each walk through every module and test again.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -8,8 +8,8 @@ from django.apps import apps
 from django_redislock.beat import ledger
 from django_redislock.beat.records import to_microseconds
 
-from ..support.mariadb import mariadb
-from ..support.postgres import create_tables, default_database, postgres
+from ..support.databases import shared
+from ..support.postgres import create_tables, default_database
 from . import clocks
 from .programs import Site
 from .simulation import OURS, World
@@ -47,16 +47,17 @@ def world(server, simulation, vendor, request):
     simulation.stop_beats()  # while their database is still there
 
 
-@pytest.fixture(scope="module")
-def postgresql():
-    with postgres() as entry:
-        yield entry
+@pytest.fixture
+def postgresql(pytestconfig, django_db_blocker):
+    with django_db_blocker.unblock():
+        return shared("postgresql", pytestconfig)
 
 
-@pytest.fixture(scope="module")
-def strict_mariadb():
-    with mariadb() as entry:
-        yield {**entry, "OPTIONS": {"init_command": "SET sql_mode = 'TRADITIONAL'"}}
+@pytest.fixture
+def mariadb(pytestconfig, django_db_blocker):
+    with django_db_blocker.unblock():
+        entry = shared("mariadb", pytestconfig)
+    return {**entry, "OPTIONS": {"init_command": "SET sql_mode = 'TRADITIONAL'"}}
 
 
 @pytest.fixture

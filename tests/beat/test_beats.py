@@ -137,6 +137,7 @@ def test_a_lone_beat_that_crashes_as_redis_forgets_remembers_its_last_tick(site,
     assert after.last_tick == before.last_tick
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("kind", ["file"])
 def test_a_shutdown_between_claim_and_publish_loses_no_tick(site):
     site.broker.client.set("slow broker", "")
@@ -148,6 +149,7 @@ def test_a_shutdown_between_claim_and_publish_loses_no_tick(site):
     assert site.broker.client.llen("celery") == 1
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("kind", ["file"])
 def test_a_tick_is_sent_when_the_broker_is_back(site):
     beat = start_beat(site, "a", {"interval": 1}, GRACE=0)

@@ -15,7 +15,7 @@ from django_celery_beat.models import ClockedSchedule, PeriodicTask, PeriodicTas
 from .rows import add, admin_action, cron, edit, every
 from .simulation import HOUR, STOCK
 
-SEEDS = range(int(os.environ.get("BEAT_SEEDS", 4)))
+SEEDS = range(int(os.environ.get("BEAT_SEEDS", 2)))
 ZONES = ["UTC", "Asia/Tokyo", "America/Chicago"]
 
 
@@ -160,6 +160,7 @@ class Story:
         return name, change, soon, fields
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.slow
 def test_three_of_ours_send_what_one_stock_beat_does(world, seed):

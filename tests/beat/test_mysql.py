@@ -16,7 +16,7 @@ def like_strict_mysql(execute, sql, *args):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "vendor"), [("database", "strict_mariadb")])
+@pytest.mark.parametrize(("kind", "vendor"), [("database", "mariadb")])
 def test_ticks_are_sent_in_a_strict_mode(world):
     add(interval=every(10))
     with connection.execute_wrapper(like_strict_mysql):

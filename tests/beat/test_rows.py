@@ -16,9 +16,7 @@ from .simulation import DAY, HOUR, STOCK
 
 pytestmark = [
     pytest.mark.parametrize("kind", ["database"]),
-    pytest.mark.parametrize(
-        "vendor", [None, pytest.param("strict_mariadb", marks=pytest.mark.slow)]
-    ),
+    pytest.mark.parametrize("vendor", [None, pytest.param("mariadb", marks=pytest.mark.slow)]),
 ]
 
 

@@ -14,7 +14,7 @@ from .rows import add_one_off_now, every, stored
 from .simulation import DAY
 
 pytestmark = [pytest.mark.parametrize("kind", ["database"]), pytest.mark.slow]
-on_either_server = pytest.mark.parametrize("vendor", ["postgresql", "strict_mariadb"])
+on_either_server = pytest.mark.parametrize("vendor", ["postgresql", "mariadb"])
 
 ENTRIES = {"held": 1, "other": 1}
 

@@ -1,13 +1,16 @@
 import asyncio
 import time
 
+LONGEST_PAUSE = 0.05
+
 
 def wait_until(condition, seconds=20, pause=0.005):
-    """Return the condition's first true result."""
-    give_up_at = time.monotonic() + seconds
+    """Return the condition's first true result. A long wait asks less often, to spare the CPU."""
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < give_up_at, f"still not true after {seconds} s: {condition}"
-        time.sleep(pause)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"still not true after {seconds} s: {condition}"
+        time.sleep(max(pause, min(waited / 20, LONGEST_PAUSE)))
     return result
 
 
