@@ -24,13 +24,14 @@ def sqlite():
         yield {"ENGINE": "django.db.backends.sqlite3", "NAME": f"{folder}/db", "OPTIONS": options}
 
 
+LOCK_TABLES = (LockRow, EventRow, TallyRow)
 KINDS = {"sqlite": sqlite, "postgresql": postgres, "mariadb": mariadb}
 
 
 @contextlib.contextmanager
 def with_tables(kind):
     with KINDS[kind]() as entry:
-        create_tables(entry, Account, Order, Fence, LockRow, EventRow, TallyRow)
+        create_tables(entry, Account, Order, Fence, *LOCK_TABLES)
         yield entry
 
 
@@ -67,14 +68,11 @@ def in_another_thread(threads, database, function):
 
 
 def stores(*kinds, quick=("sqlite",)):
-    """As parameters. Tests that share a server go to one worker, so that it is started once."""
-    groups = {"postgresql": "postgresql", "pgbouncer": "postgresql", "mariadb": "mariadb"}
-
-    def marks(kind):
-        group = [pytest.mark.xdist_group(groups[kind])] if kind in groups else []
-        return group if kind in quick else [*group, pytest.mark.slow]
-
-    return [pytest.param(kind, marks=marks(kind)) for kind in kinds or ("sqlite", *groups)]
+    """As parameters. "pgbouncer" is among them only where it is named."""
+    return [
+        pytest.param(kind, marks=[] if kind in quick else [pytest.mark.slow])
+        for kind in kinds or KINDS
+    ]
 
 
 def database_settings(entry, **options):
