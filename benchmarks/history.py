@@ -14,7 +14,7 @@ from django.conf import settings
 
 from django_redislock import LockBusy, distributed_lock, force_release, list_events
 from django_redislock.backends import get_backend
-from django_redislock.operations.history import list_contention
+from django_redislock.operations.contention import list_contention
 from tests.support.servers import RedisServer, cache_settings
 
 NAMES = 1000
@@ -80,7 +80,7 @@ def _storm(server: RedisServer, callers: int, processes: int) -> None:
             pool.map(_be_turned_away, [each] * processes)
             done += each * processes
             print(f"  after {done:>9,}: {_size(server):,} bytes, {len(list_events()):,} events")
-    counted = sum(key.total.turned_away for key in list_contention(using="default", since=None))
+    counted = sum(row.total.turned_away for row in list_contention(using="default"))
     rare = sorted(event.kind for event in list_events("rare"))
     print(f"  callers counted: {counted:,}\n  earlier events kept: {', '.join(rare)}")
     for lease in leases:

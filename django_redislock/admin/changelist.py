@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlencode
 
 from django.contrib.admin import SimpleListFilter
 from django.contrib.admin.views.main import ChangeList
@@ -63,7 +64,7 @@ class AliasFilter(_Filter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
         aliases = conf.configured()
-        return [(alias, alias) for alias in aliases if len(aliases) > 1]
+        return [(alias, alias) for alias in aliases] if len(aliases) > 1 else []
 
 
 class LockList(ChangeList):
@@ -82,14 +83,17 @@ class LockList(ChangeList):
         self._stuck = request.GET.get(StuckFilter.parameter_name)
         self._search = Search(self.query)
         everything = self._read(request.GET.get(AliasFilter.parameter_name))
-        self.locks = self._in_order(list(filter(self._is_wanted, everything)))
-
-        self.paginator = Paginator(self.locks, self.list_per_page)
-        self.result_count, self.full_result_count = len(self.locks), len(everything)
-        self.multi_page = self.result_count > self.list_per_page
-        self.can_show_all = self.result_count <= self.list_max_show_all
+        self.locks = self._in_order([lock for lock in everything if self._is_wanted(lock)])
+        self.result_count = len(self.locks)
+        self.full_result_count = len(everything)
         self.show_full_result_count = True
         self.show_admin_actions = True  # a refresh may bring rows
+        self._paginate()
+
+    def _paginate(self) -> None:
+        self.paginator = Paginator(self.locks, self.list_per_page)
+        self.multi_page = self.result_count > self.list_per_page
+        self.can_show_all = self.result_count <= self.list_max_show_all
         page = self.paginator.get_page(self.page_num)  # locks come and go, and pages with them
         self.page_num = page.number
         shown = self.locks if self.show_all and self.can_show_all else page.object_list
@@ -98,11 +102,14 @@ class LockList(ChangeList):
     def url_for_result(self, result: Any) -> str:
         site = self.model_admin.admin_site.name
         path = reverse("admin:django_redislock_lock_detail", current_app=site)
-        return f"{path}?{references.to_query(result.info.using, result.info.name)}"
+        query = references.to_query(result.info.using, result.info.name)
+        return f"{path}?{urlencode(query, safe=':')}"
 
     def selection(self, lock: LockInfo) -> LockInfo:
         """What selecting a lock stands for: among stuck locks, only its stuck holders."""
-        return lock.with_holders(lambda holder: holder.stuck or self._stuck != "yes")
+        if self._stuck == "yes":
+            return lock.with_holders(lambda holder: holder.stuck)
+        return lock
 
     def fingerprints(self) -> str:
         """What "Select all" stands for."""
@@ -123,7 +130,8 @@ class LockList(ChangeList):
         return locks
 
     def _is_wanted(self, lock: LockInfo) -> bool:
-        if self._stuck == ("no" if lock.stuck else "yes"):
+        choice_that_hides_it = "no" if lock.stuck else "yes"
+        if self._stuck == choice_that_hides_it:
             return False
         return self._search.finds_lock(lock)
 

@@ -9,14 +9,15 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 
 from ..backends import get_backend
-from ..contract.info import LockInfo
+from ..contract.info import HolderInfo, LockInfo
 from ..exceptions import LockError
 from ..operations import display
 from ..operations.deadlocks import find_awaited
-from ..operations.history import events_of
+from ..operations.history import events_of, keeps_history
 from ..operations.inspection import get_lock
 from ..operations.names import shorten, spell
 from ..operations.stacks import explain, get_stacks
+from ..utils.text import printable
 from . import references
 from .history import event_row
 from .page import Page
@@ -24,35 +25,29 @@ from .page import Page
 _MOST_EVENTS = 20
 
 
-class DetailView(Page):
+class LockPage(Page):
+    is_about_one_lock = True
+
+    def switch_path(self) -> str:
+        return self.path("detail")
+
+
+class DetailView(LockPage):
     def get(self, request: HttpRequest) -> HttpResponse:
         using, name = references.from_query(request.GET)
-        context: dict[str, Any] = {}
+        context: dict[str, Any] = {"name": spell(name), "alias": printable(using)}
         try:
             lock = get_lock(name, using=using)
-            context |= self._about(lock) if lock else {"free": True}
-            events = events_of(name, using=using)
+            context |= self._about_lock(lock) if lock else {"free": True}
+            context |= self._about_history(using, name)
         except LockError as error:
             context["problems"] = [error]
-        else:
-            context["events"] = [event_row(self, using, one) for one in events[:_MOST_EVENTS]]
-            if len(events) > _MOST_EVENTS:
-                context["more_events_url"] = self.lock_url("history", using, name)
         return self.render("detail", shorten(name), **context)
 
-    def _about(self, lock: LockInfo) -> dict[str, Any]:
+    def _about_lock(self, lock: LockInfo) -> dict[str, Any]:
         awaited = find_awaited(get_backend(lock.using), lock)
         holders = [
-            {
-                "id": holder.id,
-                "who": display.who(holder),
-                "stuck": holder.stuck,
-                "facts": display.facts(holder),
-                "awaited": (other := awaited.get(holder.id)) and display.awaited(other),
-                "awaited_url": other and self.lock_url("detail", other.using, other.name),
-                "runs_code": not (lock.foreign or holder.resting or holder.in_transit),
-                "field": references.to_field([replace(lock, holders=(holder,))]),
-            }
+            self._about_holder(lock, holder, awaited.get(holder.id))
             for holder in display.by_urgency(lock)
         ]
         waiters = [
@@ -61,19 +56,42 @@ class DetailView(Page):
         ]
         return {
             "lock": lock,
-            "name": spell(lock.name),
             "mode": display.mode(lock),
             "state": display.state(lock),
             "holders": holders,
             "waiters": waiters,
             "field": references.to_field([lock]),
             "parameters": list(self.request.GET.items()),
-            "stack_url": self.url("stack"),
+            "stack_url": self.path("stack"),
             "may_release": self.model_admin.has_release_permission(self.request),
         }
 
+    def _about_holder(
+        self, lock: LockInfo, holder: HolderInfo, awaited: LockInfo | None
+    ) -> dict[str, Any]:
+        return {
+            "id": holder.id,
+            "who": display.who(holder),
+            "stuck": holder.stuck,
+            "facts": display.facts(holder),
+            "awaited": awaited and display.awaited(awaited),
+            "awaited_url": awaited and self.lock_url("detail", awaited.using, awaited.name),
+            "runs_code": holder.is_at_work and not lock.foreign,
+            "field": references.to_field([replace(lock, holders=(holder,))]),
+        }
 
-class StackView(Page):
+    def _about_history(self, using: str, name: str) -> dict[str, Any]:
+        if not keeps_history(using):
+            return {"no_history": display.no_history(using)}
+        events = events_of(name, using=using)
+        has_more = len(events) > _MOST_EVENTS
+        return {
+            "events": [event_row(self, using, event) for event in events[:_MOST_EVENTS]],
+            "more_events_url": has_more and self.lock_url("history", using, name),
+        }
+
+
+class StackView(LockPage):
     def is_allowed(self) -> bool:
         return bool(self.model_admin.has_release_permission(self.request))
 
@@ -81,13 +99,19 @@ class StackView(Page):
         using, name = references.from_query(request.GET)
         context: dict[str, Any] = {"lock_url": self.lock_url("detail", using, name)}
         try:
-            lock = get_lock(name, using=using)
-            holders = [h for h in lock.holders if h.id == request.GET.get("holder")] if lock else []
-            if lock and holders:
-                [holder], [stack] = holders, get_stacks(lock, holders)
-                context.update(
-                    who=display.who(holder), explanation=explain(stack, holder), stack=stack
-                )
+            context |= _about_stack(get_lock(name, using=using), request.GET.get("holder"))
         except LockError as error:
             context["problems"] = [error]
-        return self.render("stack", _("Where is the holder of %s?") % shorten(name), **context)
+        title = _("Where is the holder of %s?") % shorten(name)
+        return self.render("stack", title, alias=printable(using), **context)
+
+
+def _about_stack(lock: LockInfo | None, holder_id: str | None) -> dict[str, Any]:
+    """Empty if that holder has left."""
+    if lock is None:
+        return {}
+    holder = next((one for one in lock.holders if one.id == holder_id), None)
+    if holder is None:
+        return {}
+    [stack] = get_stacks(lock, [holder])
+    return {"who": display.who(holder), "explanation": explain(stack, holder), "stack": stack}

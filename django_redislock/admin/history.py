@@ -1,9 +1,8 @@
-"""The pages about the past: events, contention, and beat's last ticks."""
+"""The pages about the past: events, and beat's last ticks. `contention.py` has a third."""
 
 from __future__ import annotations
 
-import contextlib
-import time
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -13,63 +12,100 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
 from .. import conf
-from ..beat.ticks import Tick, list_ticks
+from ..beat.ticks import list_ticks
 from ..exceptions import LockError, LockMisconfigured
 from ..history.events import Event
 from ..operations import display
-from ..operations.history import (
-    Contention,
-    events_of,
-    keeps_history,
-    list_contention,
-    list_events,
-    most_contended_first,
-)
+from ..operations.history import events_of, keeps_history, list_events, parse_age
 from ..operations.names import shorten
 from ..utils.text import printable
-from . import charts, references
+from . import references
 from .page import Page
 from .search import Search
 
 T = TypeVar("T")
 
-_MOST_KEYS = 50
 
+class Overview(Page):
+    """A page that shows the chosen alias, or all of them."""
 
-class _AllAliases(Page):
+    def setup(self, request: HttpRequest, *args: Any, **kwargs: Any) -> None:
+        super().setup(request, *args, **kwargs)
+        self.problems: list[Exception] = []
+
+    @property
+    def aliases(self) -> list[str]:
+        return [self.shown_alias] if self.shown_alias else list(conf.configured())
+
     def read(self, read: Callable[[str], Iterable[T]]) -> list[tuple[str, T]]:
         """What each alias has, with the alias. One that fails hides no other."""
         found: list[tuple[str, T]] = []
-        self.problems: list[LockError] = []
-        self.notes: list[str] = []
-        for alias in conf.configured():
+        for alias in self.aliases:
             try:
                 found += [(alias, one) for one in read(alias)]
             except LockError as error:
                 self.problems.append(error)
         return found
 
-    def note_if_off(self, alias: str) -> None:
-        if not keeps_history(alias):
-            self.notes.append(display.no_history(alias))
+    def render(self, template: str, title: str, **context: Any) -> HttpResponse:
+        return super().render(template, title, problems=self.problems, **context)
+
+
+class SearchableHistory(Overview):
+    """A page that reads the history for a period, and has a search."""
+
+    default_period = ""  # all there is
+
+    def setup(self, request: HttpRequest, *args: Any, **kwargs: Any) -> None:
+        super().setup(request, *args, **kwargs)
+        self.query = request.GET.get("q", "")
+        self.period = request.GET.get("since", "").strip() or self.default_period
+        self.since = math.inf  # the period, in seconds
+        self._without_history: list[str] = []
+
+    def read_history(self, read: Callable[[str], Iterable[T]]) -> list[tuple[str, T]]:
+        if self.period:
+            try:
+                self.since = parse_age(self.period)
+            except ValueError as error:
+                self.problems.append(error)
+                return []
+
+        def read_if_kept(alias: str) -> Iterable[T]:
+            if keeps_history(alias):
+                return read(alias)
+            self._without_history.append(alias)
+            return []
+
+        return self.read(read_if_kept)
 
     def render(self, template: str, title: str, **context: Any) -> HttpResponse:
-        return super().render(template, title, problems=self.problems, notes=self.notes, **context)
+        reset_by_a_search = ("q", "since", "p", "chart")
+        keeps_any_history = len(self._without_history) < len(self.aliases)
+        return super().render(
+            template,
+            title,
+            query=self.query,
+            period=self.period,
+            other_parameters=[p for p in self.request.GET.items() if p[0] not in reset_by_a_search],
+            notes=[display.no_history(alias) for alias in self._without_history],
+            may_say_none=keeps_any_history and not self.problems,
+            **context,
+        )
 
 
-class HistoryView(_AllAliases):
+class HistoryView(SearchableHistory):
     def get(self, request: HttpRequest) -> HttpResponse:
-        query, kind = request.GET.get("q", ""), request.GET.get("kind")
-        search = Search(query)
+        name = references.from_query(request.GET).name
+        kind = request.GET.get("kind")
+        search = Search(self.query)
         events = [
             (alias, event)
-            for alias, event in self.read(self._events)
+            for alias, event in self.read_history(lambda alias: self._events(alias, name))
             if kind in (None, event.kind) and search.finds_event(event)
         ]
         events.sort(key=lambda found: found[1].time, reverse=True)
         page = Paginator(events, self.model_admin.list_per_page).get_page(request.GET.get("p"))
-        kinds = [(None, _("All")), *display.event_kinds().items()]
-        name = references.from_query(request.GET)[1]
         return self.render(
             "history",
             _("History of %s") % shorten(name) if name else _("History"),
@@ -77,24 +113,23 @@ class HistoryView(_AllAliases):
             page=page,
             newer_url=page.has_previous() and self.url_with(p=page.previous_page_number()),
             older_url=page.has_next() and self.url_with(p=page.next_page_number()),
-            query=query,
-            other_parameters=[one for one in request.GET.items() if one[0] not in ("q", "p")],
-            choices=[
-                {
-                    "display": capfirst(words),
-                    "query_string": self.url_with(kind=one, p=None),
-                    "selected": one == kind,
-                }
-                for one, words in kinds
-            ],
+            kind_choices=self._kind_choices(kind),
         )
 
-    def _events(self, alias: str) -> list[Event]:
-        self.note_if_off(alias)
-        using, name = references.from_query(self.request.GET)
-        if not name:
-            return list_events(using=alias)
-        return events_of(name, using=alias) if alias == using else []
+    def _events(self, alias: str, name: str) -> list[Event]:
+        if name:
+            return events_of(name, using=alias, since=self.since)
+        return list_events(using=alias, since=self.since)
+
+    def _kind_choices(self, chosen: str | None) -> list[dict[str, Any]]:
+        return [
+            {
+                "display": capfirst(words),
+                "query_string": self.url_with(kind=kind, p=None),
+                "selected": kind == chosen,
+            }
+            for kind, words in [(None, _("All")), *display.event_kinds().items()]
+        ]
 
 
 def event_row(page: Page, using: str, event: Event) -> dict[str, Any]:
@@ -111,40 +146,7 @@ def event_row(page: Page, using: str, event: Event) -> dict[str, Any]:
     }
 
 
-class ContentionView(_AllAliases):
-    def get(self, request: HttpRequest) -> HttpResponse:
-        hours = charts.last_day()
-
-        def read(alias: str) -> list[Contention]:
-            self.note_if_off(alias)
-            return list_contention(using=alias, since=time.time() - hours.start - 1)
-
-        keys = sorted((key for _alias, key in self.read(read)), key=most_contended_first)
-        wanted = request.GET.get("using"), request.GET.get("key")
-        chosen = [key for key in keys if (key.using, key.total.key) == wanted]
-        rows = [
-            {
-                "key": key.total.key,
-                "alias": key.using,
-                "url": self.url_with(using=key.using, key=key.total.key),
-                "is_chosen": key in chosen,
-                "figures": display.figures(key.total),
-                "chart": charts.chart(key.hours, hours),
-            }
-            for key in keys[:_MOST_KEYS]
-        ]
-        return self.render(
-            "contention",
-            _("Contention"),
-            rows=rows,
-            more=len(keys) - len(rows),
-            chosen=chosen and chosen[0].total.key,
-            all_keys_url=self.url_with(using=None, key=None),
-            chart=charts.chart((one for key in chosen or keys for one in key.hours), hours),
-        )
-
-
-class BeatView(_AllAliases):
+class BeatView(Overview):
     def get(self, request: HttpRequest) -> HttpResponse:
         rows = [
             {
@@ -155,12 +157,10 @@ class BeatView(_AllAliases):
                 "app": printable(tick.app),
                 "alias": alias,
             }
-            for alias, tick in self.read(_ticks)
+            for alias, tick in self.read(list_ticks)
         ]
+        # An alias without Redis is worth a word only if beat has no other to use.
+        without_redis = [one for one in self.problems if isinstance(one, LockMisconfigured)]
+        if len(without_redis) < len(self.aliases):
+            self.problems = [one for one in self.problems if one not in without_redis]
         return self.render("beat", _("Beat ticks"), rows=rows)
-
-
-def _ticks(alias: str) -> list[Tick]:
-    with contextlib.suppress(LockMisconfigured):  # beat can't use an alias without Redis
-        return list_ticks(using=alias)
-    return []

@@ -19,8 +19,9 @@ from ..models import Lock
 from ..operations import display
 from ..operations.names import shorten, spell
 from .changelist import SORT_KEYS, AliasFilter, LockList, StuckFilter
+from .contention import ContentionView
 from .details import DetailView, StackView
-from .history import BeatView, ContentionView, HistoryView
+from .history import BeatView, HistoryView
 from .release import ReleaseView
 from .selection import Selection
 
@@ -74,7 +75,8 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return super().changelist_view(request, {"title": _("Locks"), **(extra_context or {})})
 
     def get_list_display(self, request: HttpRequest) -> Any:
-        return [*self.list_display, *(["alias"] if len(conf.configured()) > 1 else [])]
+        has_several_aliases = len(conf.configured()) > 1
+        return [*self.list_display, "alias"] if has_several_aliases else self.list_display
 
     def has_release_permission(self, request: HttpRequest) -> bool:
         user: Any = request.user
@@ -97,7 +99,8 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             if form.get("select_across") == "1":
                 listing = cast(LockList, self.get_changelist_instance(request))
                 return Selection.of_list(listing, form.get("listed") or listing.fingerprints())
-            return Selection.of_rows(form.getlist(ACTION_CHECKBOX_NAME), form.getlist("one_by_one"))
+            ticked = form.getlist(ACTION_CHECKBOX_NAME)
+            return Selection.of_rows(ticked, one_by_one=form.getlist("one_by_one"))
 
         return ReleaseView(model_admin=self, request=request).ask(select)
 
@@ -118,9 +121,9 @@ class LockAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     @admin.display(description=_("state"))
     def state(self, lock: Lock) -> str:
         words = str(capfirst(display.state(lock.info)))
-        return (
-            format_html('<span class="lock-stuck">{}</span>', words) if lock.info.stuck else words
-        )
+        if lock.info.stuck:
+            return format_html('<span class="lock-stuck">{}</span>', words)
+        return words
 
     @admin.display(description=_("holder"))
     def holder(self, lock: Lock) -> str:

@@ -6,13 +6,15 @@ import hashlib
 import json
 from collections.abc import Iterable
 from typing import NamedTuple
-from urllib.parse import quote, unquote_to_bytes, urlencode
+from urllib.parse import quote, unquote_to_bytes
 
 from django.core.exceptions import BadRequest
 from django.http import QueryDict
 
 from ..contract.info import HolderInfo, LockInfo
 from ..utils.text import from_bytes, to_bytes
+
+_UNREADABLE = "The selection of locks can't be read."
 
 
 class Shown(NamedTuple):
@@ -23,6 +25,11 @@ class Shown(NamedTuple):
     holder_ids: list[str]
 
 
+class Address(NamedTuple):
+    using: str
+    name: str
+
+
 def to_field(locks: Iterable[LockInfo]) -> str:
     return json.dumps([(lock.using, lock.name, [h.id for h in lock.holders]) for lock in locks])
 
@@ -30,11 +37,12 @@ def to_field(locks: Iterable[LockInfo]) -> str:
 def from_fields(values: Iterable[str]) -> list[Shown]:
     try:
         locks = [Shown(*one) for value in values for one in json.loads(value)]
-        if all(isinstance(text, str) for using, name, ids in locks for text in (using, name, *ids)):
-            return locks
+        texts = [text for using, name, ids in locks for text in (using, name, *ids)]
     except (TypeError, ValueError):
-        pass
-    raise BadRequest("The selection of locks can't be read.")
+        raise BadRequest(_UNREADABLE) from None
+    if not all(isinstance(text, str) for text in texts):
+        raise BadRequest(_UNREADABLE)
+    return locks
 
 
 def fingerprint(lock: LockInfo, holder: HolderInfo) -> str:
@@ -43,11 +51,11 @@ def fingerprint(lock: LockInfo, holder: HolderInfo) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def to_query(using: str, name: str) -> str:
-    # Quoted twice, because Django replaces bytes that are not UTF-8.
-    return urlencode({"using": using, "name": quote(to_bytes(name), safe=":")}, safe=":")
+def to_query(using: str, name: str) -> dict[str, str]:
+    # Quoted once more than the URL does it, because Django replaces bytes that are not UTF-8.
+    return {"using": using, "name": quote(to_bytes(name), safe=":")}
 
 
-def from_query(query: QueryDict) -> tuple[str, str]:
-    """The alias and the name."""
-    return query.get("using", "default"), from_bytes(unquote_to_bytes(query.get("name", "")))
+def from_query(query: QueryDict) -> Address:
+    name = from_bytes(unquote_to_bytes(query.get("name", "")))
+    return Address(query.get("using", "default"), name)

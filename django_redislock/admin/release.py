@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from django.contrib import messages
-from django.contrib.admin.models import DELETION, LogEntry
+from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext as _
@@ -35,7 +35,7 @@ class ReleaseView(Page):
     def post(self, request: HttpRequest) -> HttpResponse:
         fields = request.POST.getlist("locks")
         if "cancelled" in request.POST:
-            return HttpResponseRedirect(self.url("changelist"))
+            return HttpResponseRedirect(self.list_url())
         if "confirmed" in request.POST:
             return self._release(references.from_fields(fields))
         return self.ask(lambda: Selection.of_rows(fields, one_by_one=fields))
@@ -77,7 +77,9 @@ class ReleaseView(Page):
 
     def _release(self, shown: list[Shown]) -> HttpResponse:
         by = self.request.user.get_username()
-        released, still_held, too_late = 0, [], []
+        released = 0
+        still_held = []  # sentences, as in `too_late`
+        too_late = []
         for using, name, holder_ids in shown:
             lock = quoted(using, name)
             try:
@@ -100,17 +102,19 @@ class ReleaseView(Page):
             text = ngettext("%d lock was released.", "%d locks were released.", released)
             self._say(messages.SUCCESS, [text % released])
         self._say(messages.SUCCESS, first_few(still_held))
-        nothing = [_("Nothing was released.")] if len(too_late) == len(shown) else []
-        return self._back(messages.WARNING, [*nothing, *first_few(too_late)])
+        warnings = first_few(too_late)
+        if len(too_late) == len(shown):
+            warnings = [_("Nothing was released."), *warnings]
+        return self._back(messages.WARNING, warnings)
 
     def _log(self, using: str, name: str, holder: HolderInfo) -> None:
-        # As a deletion, the one kind of entry that the admin doesn't link to an object.
+        # "Recent actions" knows only additions, changes and deletions, so the text says the rest.
         LogEntry.objects.create(
             user_id=self.request.user.pk,
             content_type=get_content_type_for_model(Lock),
             object_id=spell(name),
-            object_repr=shorten(name),
-            action_flag=DELETION,
+            object_repr=_("Released %s") % shorten(name),
+            action_flag=CHANGE,
             change_message=f"Released from {holder}, holder {holder.id}, alias {using}.",
         )
 
@@ -120,7 +124,7 @@ class ReleaseView(Page):
 
     def _back(self, level: int, sentences: Iterable[str]) -> HttpResponse:
         self._say(level, sentences)
-        return HttpResponseRedirect(self.url("changelist"))
+        return HttpResponseRedirect(self.list_url())
 
 
 def _what_changed(lock: str, holders: list[HolderInfo]) -> str:

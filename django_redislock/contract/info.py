@@ -47,10 +47,16 @@ class HolderInfo:
             return "another program"
         return printable(f"{self.label} on {self.host} (pid {self.pid})")
 
+    @property
+    def is_at_work(self) -> bool:
+        """Whether code should be running under it, and renewing it."""
+        return not self.resting and not self.in_transit
+
     def matches(self, text: str) -> bool:
         """Whether the text is its whole id or pid, or part of its label or host, in any case."""
         text = text.casefold()
-        if text == self.id.casefold() or (self.pid is not None and text == str(self.pid)):
+        is_its_pid = self.pid is not None and text == str(self.pid)
+        if is_its_pid or text == self.id.casefold():
             return True
         parts = (self.label or "", self.host or "")
         return any(text in form.casefold() for part in parts for form in (part, printable(part)))

@@ -15,11 +15,15 @@ from dataclasses import asdict, dataclass
 from types import FrameType
 from typing import Any, Literal
 
+from asgiref.sync import SyncToAsync
+
 from ..utils.text import printable
 
 TIME_TO_ANSWER = 1.5  # for a holder's process
 
-_INNERMOST, _OUTERMOST = 150, 50  # the frames that are kept of a deeper stack
+# The frames that are kept of a deeper stack.
+_INNERMOST = 150
+_OUTERMOST = 50
 _NOT_THE_PROJECT = (
     "<",  # such as <frozen runpy>
     sysconfig.get_path("stdlib") + os.sep,
@@ -64,12 +68,16 @@ class Stack:
             for one in fields["frames"]
         )
         return cls(
-            fields["status"], fields["runner"], fields["runner_id"], frames, fields["left_out"]
+            status=fields["status"],
+            runner=fields["runner"],
+            runner_id=fields["runner_id"],
+            frames=frames,
+            left_out=fields["left_out"],
         )
 
 
 def runner_of(ticket_id: str) -> Runner | None:
-    """The one that asked for a ticket. None for another program's key, and for version 0.2."""
+    """The one that asked for a ticket. None for another program's key, or if it is unknown."""
     with contextlib.suppress(ValueError):
         process, _serial, number = ticket_id.split("-")
         if runner := int(number, 16):
@@ -79,18 +87,29 @@ def runner_of(ticket_id: str) -> Runner | None:
 
 def stack_of(runner: Any) -> Stack:
     """Of a thread or task of this process, which goes on undisturbed."""
-    kind, frames = "thread", []
-    if isinstance(runner, asyncio.Future):
-        kind, frames = "task", _task_frames(runner)
-    elif runner in threading.enumerate():  # one that has ended may share its ident with another
-        frames = _callers(sys._current_frames().get(runner.ident))
-        if not frames:
-            kind, frames = "greenlet", _callers(_greenlet_frame(runner))
+    kind, frames = _frames_of(runner)
     if not frames:
         return Stack("ended")
     left_out = max(len(frames) - _INNERMOST - _OUTERMOST, 0)
     del frames[_OUTERMOST : _OUTERMOST + left_out]
-    return Stack("running", kind, id(runner), tuple(map(_describe, frames)), left_out)
+    return Stack(
+        status="running",
+        runner=kind,
+        runner_id=id(runner),
+        frames=tuple(map(_describe, frames)),
+        left_out=left_out,
+    )
+
+
+def _frames_of(runner: Any) -> tuple[str, list[FrameType]]:
+    """Its kind, and its frames from the outermost on."""
+    if isinstance(runner, asyncio.Future):
+        return "task", _task_frames(runner)
+    if runner not in threading.enumerate():  # one that has ended may share its ident with another
+        return "thread", []
+    if frame := sys._current_frames().get(runner.ident):
+        return "thread", _callers(frame)
+    return "greenlet", _callers(_greenlet_frame(runner))
 
 
 def _greenlet_frame(thread: threading.Thread) -> FrameType | None:
@@ -108,11 +127,31 @@ def _callers(frame: FrameType | None) -> list[FrameType]:
 
 def _task_frames(task: Any) -> list[FrameType]:
     frames = list(_awaited(task.get_coro()))
+    if not frames:
+        return []
+    threads = [_callers(innermost) for innermost in sys._current_frames().values()]
     # A task that blocks its event loop awaits nothing, and its calls are on the loop's thread.
-    for innermost in sys._current_frames().values() if frames else ():
-        if frames[0] in (on_thread := _callers(innermost)):
-            return on_thread[on_thread.index(frames[0]) :]
-    return frames
+    for calls in threads:
+        if frames[0] in calls:
+            return calls[calls.index(frames[0]) :]
+    return frames + _sync_calls_awaited_by(frames[-1], threads)
+
+
+def _sync_calls_awaited_by(frame: FrameType, threads: list[list[FrameType]]) -> list[FrameType]:
+    """What a thread is doing for this frame, if that is `sync_to_async` waiting for it.
+
+    asgiref has no public way from a call to its thread. It does make a list for each call, which
+    both the waiting frame and the thread's handler have as `task_context`.
+    """
+    if frame.f_code is not SyncToAsync.__call__.__code__:
+        return []
+    call = frame.f_locals.get("task_context")
+    for calls in threads:
+        for depth, one in enumerate(calls):
+            is_handler = one.f_code is SyncToAsync.thread_handler.__code__
+            if is_handler and one.f_locals.get("task_context") is call:
+                return calls[depth:]
+    return []
 
 
 def _awaited(awaitable: Any) -> Iterator[FrameType]:

@@ -19,7 +19,7 @@ from ..contract.messages import Epoch, Terms
 from ..utils.text import printable
 from ..utils.threads import report_soon
 from .events import KINDS, Event, Kind, read_events, utc
-from .store import HOUR, HistoryStore, Tally, digest
+from .store import HOUR, CountedBy, HistoryStore, Tally, digest, hour_of
 from .writer import Writer
 
 logger = logging.getLogger("django_redislock")
@@ -39,23 +39,25 @@ class History:
 
     def record_wait(self, terms: Terms, waited: float, name: str = "") -> None:
         """It stood in a queue, and then got its lock."""
-        self._count(terms, waited, got_it=True)
+        self._count(name, terms, waited, got_it=True)
 
     def record_busy(
         self, name: str | None, terms: Terms, waited: float, holder: HolderInfo | None
     ) -> None:
         """It was turned away. `waited` is 0 unless it was willing to wait."""
-        self._count(terms, waited, got_it=False)
+        self._count(name or "", terms, waited, got_it=False)
         if waited:
-            self._ours("timeout", name, terms.label, terms.key, seconds=waited, holder=_who(holder))
+            self._record_ours(
+                "timeout", name, terms.label, terms.key, seconds=waited, holder=_who(holder)
+            )
 
     def record_skip(
         self, name: str | None, label: str, key: str, holder: HolderInfo | None
     ) -> None:
-        self._ours("skipped", name, label, key, holder=_who(holder))
+        self._record_ours("skipped", name, label, key, holder=_who(holder))
 
     def record_loss(self, name: str, terms: Terms, held: float) -> None:
-        self._ours("lost", name, terms.label, terms.key, seconds=held)
+        self._record_ours("lost", name, terms.label, terms.key, seconds=held)
 
     # What happened to a holder anywhere.
 
@@ -68,38 +70,46 @@ class History:
             text = "Lock %r expired on its way to a task, from %s."
         with contextlib.suppress(RuntimeError):  # no thread to be had
             report_soon(functools.partial(logger.warning, text, name, holder))
-        self._theirs("expired", name, holder, ago=-(holder.expires_in or 0))
+        self._record_theirs("expired", name, holder, ago=-(holder.expires_in or 0))
 
     def record_forced_release(self, name: str, holder: HolderInfo, by: str | None) -> None:
-        self._theirs("forced", name, holder, by=by)
+        self._record_theirs("forced", name, holder, by=by)
 
     def record_forgetting(self, epoch: Epoch) -> None:
         """This epoch has taken the place of an earlier one. Any number of processes may say so."""
-        if self._writer:
-            began = epoch.id / 1e6
-            event = Event(
-                utc(began), "forgot", None, socket.gethostname(), os.getpid(), None,
-                server=epoch.address,
-            )  # fmt: skip
-            self._writer.add_event(event, digest(epoch.address, began // _SAME_FORGETTING))
+        if not self._writer:
+            return
+        began = epoch.id / 1e6
+        event = Event(
+            time=utc(began),
+            kind="forgot",
+            name=None,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            label=None,
+            server=epoch.address,
+        )
+        self._writer.add_event(event, id_=digest(epoch.address, began // _SAME_FORGETTING))
 
     # Reading. It raises `LockUnavailable` if the store can't be reached.
 
     def events(self, within: float) -> list[Event]:
         """Those of the last so many seconds, newest first."""
-        if not (store := self._flushed_store()):
+        if not self.store:
             return []
+        self.flush()
         oldest = time.time() - min(within, self.keep_for)
-        events = [event for kind in KINDS for event in read_events(store, kind).values()]
+        events = [event for kind in KINDS for event in read_events(self.store, kind).values()]
         recent = [event for event in events if event.time.timestamp() >= oldest]
         return sorted(recent, key=lambda event: event.time, reverse=True)
 
-    def tallies(self, within: float) -> list[Tally]:
+    def tallies(self, within: float, by: CountedBy = "key") -> list[Tally]:
         """Those whose hour reaches into the last so many seconds."""
-        if not (store := self._flushed_store()):
+        if not self.store:
             return []
+        self.flush()
         oldest = time.time() - min(within, self.keep_for)
-        return [tally for tally in store.tallies() if tally.hour + HOUR > oldest]
+        return [tally for tally in self.store.tallies(by) if tally.hour + HOUR > oldest]
 
     def flush(self) -> bool:
         """Wait a moment for this process's records. Returns whether they are all stored."""
@@ -110,38 +120,56 @@ class History:
         if self._writer:
             self._writer.close()
 
-    def _flushed_store(self) -> HistoryStore | None:
-        self.flush()
-        return self.store
+    def _count(self, name: str, terms: Terms, waited: float, got_it: bool) -> None:
+        if not self._writer:
+            return
+        tally = Tally(
+            hour=hour_of(time.time()),
+            key=printable(terms.key)[:_LONGEST_KEY],
+            waited=int(got_it),
+            turned_away=int(not got_it),
+            total_wait=waited,
+            longest_wait=waited,
+            name=name,
+        )
+        self._writer.add_tally(tally)
 
-    def _count(self, terms: Terms, waited: float, got_it: bool) -> None:
-        if self._writer:
-            hour, key = int(time.time()) // HOUR * HOUR, printable(terms.key)[:_LONGEST_KEY]
-            self._writer.add_tally(Tally(hour, key, int(got_it), int(not got_it), waited, waited))
+    def _record_ours(
+        self, kind: Kind, name: str | None, label: str, key: str, **details: Any
+    ) -> None:
+        if not self._writer:
+            return
+        event = Event(
+            time=utc(time.time()),
+            kind=kind,
+            name=name,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            label=label,
+            key=key[:_LONGEST_KEY],
+            **details,
+        )
+        self._writer.add_event(event)
 
-    def _ours(self, kind: Kind, name: str | None, label: str, key: str, **details: Any) -> None:
-        if self._writer:
-            who = socket.gethostname(), os.getpid(), label
-            event = Event(utc(time.time()), kind, name, *who, key[:_LONGEST_KEY], **details)
-            self._writer.add_event(event)
-
-    def _theirs(
+    def _record_theirs(
         self, kind: Kind, name: str, holder: HolderInfo, ago: float = 0, by: str | None = None
     ) -> None:
-        if self._writer:
-            event = Event(
-                utc(time.time() - ago),
-                kind,
-                name,
-                holder.host,
-                holder.pid,
-                holder.label,
-                seconds=holder.held_for and holder.held_for - ago,
-                by=by,
-                in_transit=holder.in_transit,
-            )
-            # Another program's key has neither a fence nor an id that is used only once.
-            self._writer.add_event(event, digest(name, holder.id, holder.fence or time.time()))
+        if not self._writer:
+            return
+        event = Event(
+            time=utc(time.time() - ago),
+            kind=kind,
+            name=name,
+            host=holder.host,
+            pid=holder.pid,
+            label=holder.label,
+            seconds=None if holder.held_for is None else holder.held_for - ago,
+            by=by,
+            in_transit=holder.in_transit,
+        )
+        # Another program's key has neither a fence nor an id that is used only once.
+        grant = holder.fence or time.time()
+        self._writer.add_event(event, id_=digest(name, holder.id, grant))
 
 
 def _who(holder: HolderInfo | None) -> str | None:

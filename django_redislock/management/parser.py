@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import re
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any, NoReturn
 
 from django.core.management.base import CommandError, CommandParser, DjangoHelpFormatter
 
+from ..operations.history import parse_age
 from ..utils.text import printable
 
 _USAGE_ERROR = 2
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_AMOUNT = r"(\d+(?:\.\d+)?) *([smhdw]|$) *"
 
 
 def age(text: str) -> float:
-    """Seconds, from an argument such as `90`, `12h` or `1h30m`."""
-    if not re.fullmatch(f"(?:{_AMOUNT})+", text := text.strip().lower()):
-        raise ArgumentTypeError(f"{text!r} is not an age such as 90s, 30m, 12h or 7d")
-    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_AMOUNT, text))
+    try:
+        return parse_age(text)
+    except ValueError as error:  # argparse would put its own words in place of these
+        raise ArgumentTypeError(str(error)) from None
+
+
+def add_pattern(parser: ArgumentParser) -> None:
+    about = "A name, or a glob: 'order:*'."
+    parser.add_argument("pattern", nargs="?", default="*", metavar="PATTERN", help=about)
 
 
 class _BriefParser(CommandParser):
@@ -43,7 +46,8 @@ class SubcommandParser(_BriefParser):
             "formatter_class": DjangoHelpFormatter,
         }
         super().__init__(prog=common.prog, description=common.description, **shared)
-        self._modules, self._default = modules, default
+        self._modules = modules
+        self._default = default
         choices: Any = self.add_subparsers(dest="subcommand", parser_class=_BriefParser)
         for name, module in modules.items():
             about = {"help": module.HELP, "description": module.HELP}
@@ -52,8 +56,10 @@ class SubcommandParser(_BriefParser):
     def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = list(args or ())
         end = words.index("--") if "--" in words else len(words)
-        own, rest = self._subcommand_first(words[:end]), words[end:]
-        if not getattr(self._modules.get(own[0]), "TAKES_PROGRAM", False):
+        own = self._subcommand_first(words[:end])
+        rest = words[end:]
+        takes_program = getattr(self._modules.get(own[0]), "TAKES_PROGRAM", False)
+        if not takes_program:
             return super().parse_args(own + rest, namespace)
         # argparse would drop a `--` of the program's own.
         options = super().parse_args(own, namespace)
@@ -61,7 +67,10 @@ class SubcommandParser(_BriefParser):
         return options
 
     def _subcommand_first(self, words: list[str]) -> list[str]:
-        if words and (not words[0].startswith("-") or words[0] in ("-h", "--help")):
+        if not words:
+            return [self._default]
+        begins_with_an_option = words[0].startswith("-") and words[0] not in ("-h", "--help")
+        if not begins_with_an_option:
             return words
         for at, word in enumerate(words):
             if word in self._modules:

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Sequence
 from datetime import datetime
+from typing import NamedTuple
 
 from django.utils.timezone import localtime
 from django.utils.translation import gettext as _
@@ -16,9 +17,11 @@ from ..history.events import Event, Kind
 from ..history.store import Tally
 from ..leases.labels import is_mark
 from ..utils.text import printable
+from .contention import Contention
 from .names import shorten, spell
 
 UNKNOWN = "-"
+_MOST_NAMED = 3
 
 
 def duration(seconds: float | None) -> str:
@@ -45,7 +48,8 @@ def ago(when: datetime | None) -> str:
 
 
 def mode(lock: LockInfo) -> str:
-    return mode_name(lock.mode) + (f" ({lock.limit})" if lock.limit else "")
+    words = mode_name(lock.mode)
+    return f"{words} ({lock.limit})" if lock.limit else words
 
 
 def mode_name(name: str) -> str:
@@ -110,7 +114,8 @@ def effects_of_release(locks: Sequence[LockInfo]) -> list[str]:
     """What becomes of each kind of holder that these locks have, but for foreign keys."""
     holders = [holder for lock in locks if not lock.foreign for holder in lock.holders]
     effects = list(dict.fromkeys(map(_effect_of_release, holders)))
-    if sum(any(holder.deadlock for holder in lock.holders) for lock in locks) > 1:
+    deadlocked = [lock for lock in locks if any(holder.deadlock for holder in lock.holders)]
+    if len(deadlocked) > 1:
         effects.append(_("To end a deadlock, it is enough to release one of its locks."))
     return effects
 
@@ -138,24 +143,28 @@ def by_urgency(lock: LockInfo) -> list[HolderInfo]:
 
 def facts(holder: HolderInfo) -> list[tuple[str, str]]:
     """All that is known of a holder, as captions and values."""
-    renewed = holder.renewed_ago is not None
+
+    def if_known(seconds: float | None) -> str | None:
+        return None if seconds is None else duration(seconds)
+
     renewal = _("Handed over") if holder.in_transit else _("Last renewal")
-    limit = _("never") if holder.stuck_after == math.inf else duration(holder.stuck_after)
-    known = [
+    renewed_ago = if_known(holder.renewed_ago)
+    stuck_after = _("never") if holder.stuck_after == math.inf else if_known(holder.stuck_after)
+    rows = [
         (_("State"), state(holder)),
         (_("Label"), holder.label),
         (_("Host"), holder.host),
         (_("Process id"), holder.pid),
-        (_("Held for"), holder.held_for is not None and duration(holder.held_for)),
+        (_("Held for"), if_known(holder.held_for)),
         (_("Expires in"), expiry(holder)),
-        (renewal, renewed and _("%s ago") % duration(holder.renewed_ago)),
-        (_("Lease"), holder.ttl and duration(holder.ttl)),
-        (_("Longest hold"), holder.max_hold and duration(holder.max_hold)),
-        (_("Stuck after"), holder.stuck_after is not None and limit),
+        (renewal, renewed_ago and _("%s ago") % renewed_ago),
+        (_("Lease"), if_known(holder.ttl)),
+        (_("Longest hold"), if_known(holder.max_hold)),
+        (_("Stuck after"), stuck_after),
         (_("Fence"), holder.fence),
         (_("Holder id"), holder.id),
     ]
-    return [(caption, printable(str(value))) for caption, value in known if value]
+    return [(caption, printable(str(value))) for caption, value in rows if value]
 
 
 def awaited(lock: LockInfo) -> str:
@@ -181,23 +190,7 @@ def event_name(event: Event) -> str:
 
 def what_happened(event: Event) -> str:
     """As a sentence about the holder or caller that `who` names."""
-    if event.kind == "forced":
-        words = _("The lock was taken from it by %(by)s, after %(time)s.")
-        words = _("The key was deleted by %(by)s.") if event.seconds is None else words
-    elif event.kind == "expired" and event.in_transit:
-        words = _("It handed the lock to a task, which didn't resume it in time.")
-    else:
-        words = {
-            "lost": _("It lost its lease, %(time)s after it took the lock."),
-            "expired": _("It died or stalled, and its lease ran out after %(time)s."),
-            "timeout": _("It gave up after waiting %(time)s for %(holder)s."),
-            "skipped": _("Its run was skipped, as %(holder)s had the lock."),
-            "forgot": _(
-                "It found that Redis at %(server)s had lost track of its locks, as in a flush, "
-                "a restart or a failover."
-            ),
-        }[event.kind]
-    sentence = words % {
+    sentence = _words_for(event) % {
         "time": duration(event.seconds),
         "by": event.by or _("a program"),
         "holder": event.holder or _("another holder"),
@@ -208,10 +201,58 @@ def what_happened(event: Event) -> str:
     return printable(sentence)
 
 
-def figures(tally: Tally) -> tuple[str, str, str, str]:
-    """Callers that waited and that were turned away, and their total and longest wait."""
-    counts = f"{tally.waited:,}", f"{tally.turned_away:,}"
-    return *counts, _wait(tally.total_wait), _wait(tally.longest_wait)
+def _words_for(event: Event) -> str:
+    was_foreign_key = event.kind == "forced" and event.seconds is None
+    if was_foreign_key:
+        return _("The key was deleted by %(by)s.")
+    if event.kind == "expired" and event.in_transit:
+        return _("It handed the lock to a task, which didn't resume it in time.")
+    return {
+        "lost": _("It lost its lease, %(time)s after it took the lock."),
+        "expired": _("It died or stalled, and its lease ran out after %(time)s."),
+        "forced": _("The lock was taken from it by %(by)s, after %(time)s."),
+        "timeout": _("It gave up after waiting %(time)s for %(holder)s."),
+        "skipped": _("Its run was skipped, as %(holder)s had the lock."),
+        "forgot": _(
+            "It found that the server at %(server)s had lost track of its locks, as in a flush, "
+            "a restart or a failover."
+        ),
+    }[event.kind]
+
+
+class Figures(NamedTuple):
+    waited: str
+    turned_away: str
+    total_wait: str
+    longest_wait: str
+
+
+def figures(tally: Tally) -> Figures:
+    return Figures(
+        waited=f"{tally.waited:,}",
+        turned_away=f"{tally.turned_away:,}",
+        total_wait=_wait(tally.total_wait),
+        longest_wait=_wait(tally.longest_wait),
+    )
+
+
+def busiest_names(row: Contention) -> dict[str, str]:
+    """Words for each of a row's most wanted names. A row of one lock needs none."""
+    if row.subject.name:
+        return {}
+    busiest = row.names.most_common(_MOST_NAMED)
+    return {name: f"{shorten(name)} ({callers:,})" for name, callers in busiest}
+
+
+def functions(row: Contention) -> str:
+    """Those that contended, unless the row's title says it."""
+    keys = [key for key in row.keys if key != row.subject.title]
+    if not keys:
+        return ""
+    words = {"functions": ", ".join(keys[:_MOST_NAMED]), "more": len(keys) - _MOST_NAMED}
+    if len(keys) > _MOST_NAMED:
+        return _("Wanted by %(functions)s and %(more)d more") % words
+    return _("Wanted by %(functions)s") % words
 
 
 def _wait(seconds: float) -> str:

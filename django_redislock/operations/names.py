@@ -12,7 +12,10 @@ from ..utils.text import printable, to_bytes
 
 _EASILY_MISSED_SPACE = re.compile(r"^ | \Z|(?<= ) ")
 _ESCAPE = re.compile(r"\\([\\nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(0[0-9a-f]|10)[0-9a-f]{4})")
-_LONGEST, _HEAD, _TAIL = 80, 40, 20
+_LONGEST = 80
+# What is kept of a longer name.
+_HEAD = 40
+_TAIL = 20
 
 
 def check_text(what: str, value: object) -> None:
@@ -30,6 +33,11 @@ def spell(name: str) -> str:
     return _EASILY_MISSED_SPACE.sub(r"\\x20", printable(name.replace("\\", "\\\\")))
 
 
+def readings(typed: str) -> list[str]:
+    """What an operator may mean: the text itself, or else the name that it is the spelling of."""
+    return list(dict.fromkeys([typed, unspell(typed)]))
+
+
 def unspell(text: str) -> str:
     return _ESCAPE.sub(lambda escape: codecs.decode(escape[0], "unicode_escape"), text)
 
@@ -39,4 +47,5 @@ def shorten(name: str) -> str:
     text = spell(name)
     if len(text) <= _LONGEST:
         return text
-    return f"{text[:_HEAD]}…{text[-_TAIL:]} #{hashlib.sha256(to_bytes(name)).hexdigest()[:6]}"
+    digest = hashlib.sha256(to_bytes(name)).hexdigest()[:6]
+    return f"{text[:_HEAD]}…{text[-_TAIL:]} #{digest}"

@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 
 from ..backends import get_backend
 from ..contract.info import HolderInfo, LockInfo
-from ..contract.stacks import TIME_TO_ANSWER, Stack, runner_of
+from ..contract.stacks import TIME_TO_ANSWER, Stack
 
 _ASKED_AT_ONCE = 32
 
@@ -18,9 +18,9 @@ def get_stacks(lock: LockInfo, holders: Sequence[HolderInfo]) -> list[Stack]:
     backend = get_backend(lock.using)
 
     def ask(holder: HolderInfo) -> Stack:
-        if holder.resting or holder.in_transit:
+        if not holder.is_at_work:
             return Stack("released")
-        if lock.foreign or not runner_of(holder.id):
+        if lock.foreign:
             return Stack("unsupported")
         return backend.ask_for_stack(lock.name, holder.id, TIME_TO_ANSWER)
 
@@ -36,8 +36,6 @@ def explain(stack: Stack, holder: HolderInfo) -> str:
         return _("No code has this lock now: it is waiting for its task to start.")
     if holder.resting:
         return _("No code has this lock now: the work is done, and min_hold keeps it taken.")
-    if not runner_of(holder.id):
-        return _("Its process can't be asked for a stack, as it runs an earlier release.")
     return {
         "running": _("The stack of its %s, most recent call last:") % _runner_name(stack),
         "ended": _(

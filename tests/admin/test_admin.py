@@ -105,7 +105,7 @@ def test_search_filters_and_aliases(deployment, settings, operator, take, holder
     assert shown(operator) == ["zombie", "Order:1", "order:2"]
 
 
-def test_search_finds_a_lock_by_its_waiter(deployment, operator, take, spawn):
+def test_search_finds_a_lock_by_its_waiter(server, operator, take, spawn):
     take("a"), take("b")
     waiter = spawn(jobs.hold, "a", {"wait": 60})
     wait_until(waiters)
@@ -113,7 +113,7 @@ def test_search_finds_a_lock_by_its_waiter(deployment, operator, take, spawn):
 
 
 @pytest.mark.slow
-def test_paging_and_selecting_across_pages(deployment, operator, take):
+def test_paging_and_selecting_across_pages(server, operator, take):
     names = [f"{n:04}" for n in range(1050)]
     for name in [*names, "other"]:
         take(name, ttl=600)
@@ -125,7 +125,7 @@ def test_paging_and_selecting_across_pages(deployment, operator, take):
 
 
 @pytest.mark.parametrize("across", [0, 1])
-def test_selecting_all_leaves_foreign_keys(deployment, operator, take, across):
+def test_selecting_all_leaves_foreign_keys(server, operator, take, across):
     set_foreign_keys("theirs", "data")
     assert "Nothing was released. 2 foreign" in select_all(operator, select_across=across).text
     take("ours")
@@ -167,7 +167,7 @@ def test_an_order_that_means_nothing_is_ignored(operator, take, order):
     assert shown(operator, o=order) == ["a", "b"]
 
 
-def test_the_detail_page(deployment, operator, take, spawn):
+def test_the_detail_page(server, operator, take, spawn):
     readers = [take("a", shared=True) for _ in range(2)]
     writer = spawn(jobs.hold, "a", {"wait": 60})
     wait_until(waiters)
@@ -190,7 +190,7 @@ def test_a_resting_lock_says_so(operator, any_backend):
     assert "Kept by min_hold" in operator.get(LOCKS).text
 
 
-def test_the_confirmation_says_what_becomes_of_a_task(deployment, operator):
+def test_the_confirmation_says_what_becomes_of_a_task(server, operator):
     token = distributed_lock("a").acquire().hand_over(within=600)
     page = select_all(operator)
     assert "when it starts it will fail with LockLost" in page.text
@@ -239,13 +239,15 @@ def test_release_asks_first_and_is_logged(deployment, operator, holder, forced):
     child.send()
     assert child.recv() == "lost"
     entry = LogEntry.objects.get()
-    assert (entry.object_repr, entry.content_type.model) == ("a", "lock")
+    assert (entry.object_repr, entry.content_type.model) == ("Released a", "lock")
     assert child.id in entry.get_change_message()
     assert [sent["by"] for sent in forced] == [entry.user.username]
-    assert 'class="deletelink"' in operator.get("/admin/").text
+    recent_actions = operator.get("/admin/").text
+    assert "Released a" in recent_actions
+    assert "Deleted" not in recent_actions
 
 
-def test_a_newer_holder_is_safe_at_each_step(deployment, operator, holder):
+def test_a_newer_holder_is_safe_at_each_step(server, operator, holder):
     past = holder("a")
     selected = values(operator.get(LOCKS), "_selected_action")
     confirmation = select_all(operator)
@@ -263,7 +265,7 @@ def test_a_newer_holder_is_safe_at_each_step(deployment, operator, holder):
 
 
 @pytest.mark.slow
-def test_among_stuck_locks_only_stuck_holders_are_selected(deployment, operator, take, holder):
+def test_among_stuck_locks_only_stuck_holders_are_selected(server, operator, take, holder):
     healthy = take("a", shared=True)
     holder("a", shared=True, ttl=600).kill()
     confirm(operator, select_all(operator, f"{LOCKS}?stuck=yes"))
@@ -271,7 +273,7 @@ def test_among_stuck_locks_only_stuck_holders_are_selected(deployment, operator,
 
 
 @pytest.mark.parametrize("name", ODD_NAMES, ids=ascii)
-def test_odd_names_are_shown_as_text_and_can_be_released(deployment, operator, take, name):
+def test_odd_names_are_shown_as_text_and_can_be_released(server, operator, take, name):
     lease = take(name)
     listing = operator.get(LOCKS)
     [url] = links(listing)
@@ -286,7 +288,7 @@ def test_odd_names_are_shown_as_text_and_can_be_released(deployment, operator, t
     assert let_go(lease) == "lost"
 
 
-def test_viewing_and_releasing_are_separate_permissions(deployment, operator, take):
+def test_viewing_and_releasing_are_separate_permissions(server, operator, take):
     lease = take("a")
     listing = operator.get(LOCKS)
     [selected], [detail] = values(listing, "_selected_action"), links(listing)
@@ -306,7 +308,7 @@ def test_viewing_and_releasing_are_separate_permissions(deployment, operator, ta
     assert let_go(lease) == "released"
 
 
-def test_release_is_post_only_and_needs_the_csrf_token(deployment, take):
+def test_release_is_post_only_and_needs_the_csrf_token(server, take):
     lease = take("a")
     client = logged_in("view_lock", "release_lock", enforce_csrf_checks=True)
     form = {"locks": values(client.get(LOCKS), "_selected_action"), "confirmed": "yes"}
@@ -347,7 +349,7 @@ def test_login_required_middleware_leads_to_the_admins_login(settings):
 
 
 @pytest.mark.urls(__name__)
-def test_a_custom_admin_site(deployment, operator, take):
+def test_a_custom_admin_site(server, operator, take):
     lease, base = take("a"), "/ops/django_redislock/lock/"
     [url] = links(operator.get(base))
     assert lease.id in operator.get(url).text

@@ -10,15 +10,24 @@ from urllib.parse import urljoin
 import pytest
 from django.contrib.admin.models import LogEntry
 from django.test import Client
-from django.utils import timezone
 from playwright.sync_api import expect, sync_playwright
 
 from django_redislock import LockBusy, distributed_lock, get_lock, list_locks
-from django_redislock.beat.ticks import Tick
+from django_redislock.backends import get_backend
+from django_redislock.beat.ticks import list_ticks
 from django_redislock.operations.names import spell
 
+from ..beat.programs import Site
 from ..support.deployments import Cluster
-from ..support.operations import LOCKS, ODD_NAMES, PASSWORD, fill_cache, let_go, make_staff
+from ..support.operations import (
+    LOCKS,
+    ODD_NAMES,
+    PASSWORD,
+    fill_cache,
+    let_go,
+    make_staff,
+    record_a_storm,
+)
 from ..support.servers import free_port, require
 from ..support.waiting import wait_until
 
@@ -352,9 +361,9 @@ def test_from_a_timeout_to_the_holders_stack_on_a_phone(visit, spawn):
 
     with visit(*OPERATOR, viewport=PHONE) as page:
         follow(page, "Contention")
-        follow(page, f"{__name__}.{ODD_NAMES[0]}")
+        follow(page, "Its chart")
         is_plain_and_fits()
-        bar = page.locator(".lock-day rect.lock-turned-away")
+        bar = page.locator(".lock-timeline rect.lock-turned-away")
         assert bar.bounding_box()["height"] > 150
         page.goto(urljoin(page.url, LOCKS))
         follow(page, "History")
@@ -374,11 +383,168 @@ def test_from_a_timeout_to_the_holders_stack_on_a_phone(visit, spawn):
         assert page.inner_text("#content h1") == name
 
 
-def test_a_long_beat_entry_wraps_on_a_phone(visit, monkeypatch):
-    tick = Tick("shop", "shop.tasks.report_low_stock" * 4, timezone.now(), "worker-1 (pid 7)")
-    monkeypatch.setattr("django_redislock.admin.history.list_ticks", lambda using: [tick])
+@pytest.fixture
+def two_aliases(server, use_database, settings):
+    """The default one is on Redis, and the other on PostgreSQL."""
+    use_database("postgresql")
+    settings.REDISLOCK = {"default": {}, "jobs": settings.REDISLOCK["default"]}
+
+
+def switch(page):
+    return page.get_by_role("group", name="Alias")
+
+
+def choose(page, alias):
+    with page.expect_navigation():
+        switch(page).get_by_role("link", name=alias, exact=True).click()
+
+
+def chosen(page):
+    return switch(page).locator("[aria-current]").inner_text()
+
+
+def row_titles(page):
+    return page.locator("#content-main tbody th > a").all_inner_texts()
+
+
+def back_to_the_list(page):
+    with page.expect_navigation():
+        page.locator(".breadcrumbs").get_by_role("link", name="Locks", exact=True).click()
+
+
+def time_out(name, using):
+    with pytest.raises(LockBusy):
+        distributed_lock(name, wait=0.01, using=using)(lambda: None)()
+    wait_until(get_backend(using).history.flush)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_aliases")
+def test_the_chosen_alias_is_kept_from_page_to_page(visit, take):
+    for name, alias in (("cart", "default"), ("nightly", "jobs")):
+        take(name, using=alias)
+        time_out(name, alias)
+    with visit(*OPERATOR, at=f"{LOCKS}?stuck=no") as page:
+        choose(page, "jobs")
+        for overview in ("History", "Contention"):
+            follow(page, overview)
+            assert switch(page).get_by_role("link").all_inner_texts() == ["All", "default", "jobs"]
+            assert (chosen(page), row_titles(page)) == ("jobs", ["nightly"])
+            search(page, "t")
+            assert (chosen(page), row_titles(page)) == ("jobs", ["nightly"])
+        follow(page, "Beat ticks")
+        assert chosen(page) == "jobs"
+        assert "Beat keeps its state in Redis" in page.inner_text("main")
+
+        choose(page, "default")
+        follow(page, "History")
+        assert (chosen(page), row_titles(page)) == ("default", ["cart"])
+        back_to_the_list(page)
+        assert (chosen(page), names(page)) == ("default", ["cart"])
+        assert "stuck=no" in page.url
+
+        follow(page, "Contention")
+        choose(page, "All")
+        assert sorted(row_titles(page)) == ["cart", "nightly"]
+        follow(page, "cart")
+        press(page, "Show its stack")
+        assert chosen(page) == "default"
+        assert "Alias: default" in page.inner_text("#content-main")
+        back_to_the_list(page)
+        assert chosen(page) == "All"  # to look at one lock is not to choose its alias
+
+        follow(page, "cart")
+        choose(page, "jobs")
+        facts = page.locator(".lock-facts td").all_inner_texts()
+        assert facts == ["cart", "Nobody holds this lock now.", "jobs"]
+        back_to_the_list(page)
+        assert (chosen(page), names(page)) == ("jobs", ["nightly"])
+
+
+def report(name):
+    with distributed_lock(name, wait=0.01, using="jobs"):
+        pass
+
+
+def export(name):
+    with distributed_lock(name, wait=0.01, using="jobs"):
+        pass
+
+
+def clean_up(name):
+    with distributed_lock(name, wait=0.01, using="jobs"):
+        pass
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_aliases")
+def test_contention_leads_to_the_lock_and_its_history(visit, take):
+    for name in ("nightly", "order:1", "order:2"):
+        take(name, using="jobs")
+    for function in (report, export, clean_up):
+        with pytest.raises(LockBusy):
+            function("nightly")
+    for name in ("order:1", "order:2"):
+        time_out(name, "jobs")
+    with visit("view_lock", at=f"{LOCKS}contention/") as page:
+        assert row_titles(page) == ["nightly", "order:*"]
+        nightly = page.locator("#lock-ranking tbody tr").first
+        assert nightly.locator("td").all_inner_texts()[:2] == ["0", "3"]
+        assert f"{__name__}.clean_up, {__name__}.export, {__name__}.report" in nightly.inner_text()
+        follow(page, "nightly")
+        assert (page.inner_text("#content h1"), chosen(page)) == ("nightly", "jobs")
+        assert "Holder: " in page.inner_text("main")
+        page.go_back()
+        follow(page, "Its history")
+        assert row_titles(page) == ["nightly"] * 3
+        page.go_back()
+        follow(page, "order:*")
+        assert row_titles(page) == ["order:2", "order:1"]
+        page.go_back()
+        follow(page, "order:2 (1)")
+        assert page.inner_text("#content h1") == "order:2"
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_aliases")
+def test_a_storm_of_thirty_hours_ago_is_found_by_period_and_search(visit):
+    record_a_storm("order:7", hours_ago=30, using="jobs")
+    record_a_storm("nightly", hours_ago=2, using="default")
+
+    def look(period, text=""):
+        page.get_by_label("In the last").fill(period)
+        search(page, text)
+        return sorted(row_titles(page))
+
+    with visit("view_lock", at=f"{LOCKS}contention/") as page:
+        assert row_titles(page) == ["nightly"]
+        assert look("2d") == ["nightly", "order:7"]
+        assert page.locator(".lock-timeline rect.lock-turned-away").count() == 2
+        assert look("2d", "ORDER:*") == ["order:7"]
+        assert page.locator(".lock-timeline rect.lock-turned-away").count() == 1
+        follow(page, "Its history")
+        assert (page.input_value("[name=since]"), row_titles(page)) == ("2d", ["order:7"])
+
+        follow(page, "History")
+        assert look("") == look("31h") == ["nightly", "order:7"]
+        assert look("29h") == look("", "night") == ["nightly"]
+        assert look("yesterday") == []
+        assert "'yesterday' is not an age such as 90s" in page.inner_text(".errornote")
+        assert "No events were found" not in page.inner_text("main")
+
+
+@pytest.mark.slow
+def test_a_real_beats_long_entry_wraps_on_a_phone(visit, server, tmp_path, cleanup):
+    entry = "shop.tasks.report_low_stock" * 4
+    beat = Site(server, tmp_path, cleanup).start_beat(
+        "schedule",
+        {entry: 1},
+        CELERY_BEAT_SCHEDULER="django_redislock.beat:PersistentScheduler",
+        ORIGIN=0,
+    )
+    wait_until(lambda: any(tick.sent_by for tick in list_ticks()), 60, pause=0.1)
     with visit("view_lock", at=f"{LOCKS}beat/", viewport=PHONE) as page:
-        for text in (tick.entry, "s ago", tick.sent_by):
+        for text in (entry, "s ago", f"(pid {beat.pid})"):
             expect(page.get_by_text(text)).to_be_in_viewport(ratio=1)
 
 

@@ -14,6 +14,7 @@ from django.utils import timezone
 from django.utils.html import escape
 
 from django_redislock import (
+    HolderInfo,
     InvalidLock,
     LockBusy,
     distributed_lock,
@@ -114,6 +115,44 @@ def test_taking_over_from_a_dead_holder_is_recorded_and_logged(deployment, holde
     assert (warning.levelname, "expired" in warning.getMessage()) == ("WARNING", True)
 
 
+def hold_many(parent, count):
+    leases = [distributed_lock(f"job:{number}", ttl=SHORT_TTL).acquire() for number in range(count)]
+    parent.send(len(leases))
+    parent.recv()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["redis"])
+def test_a_dead_holders_end_is_there_when_someone_looks(store, request, spawn, viewer):
+    """Nothing else touches the locks. One script reports only 20 expiries, so there are more."""
+    if store == "redis":
+        request.getfixturevalue("server")
+    else:
+        request.getfixturevalue("use_database")(store)
+    child = spawn(hold_many, 30)
+    child.recv()
+    child.kill()
+    wait_until(lambda: len(events("expired")) == 30, pause=0.2)
+    assert {event.pid for event in events("expired")} == {child.pid}
+    assert "It died or stalled" in redislock("history", "job:7")
+    assert "It died or stalled" in viewer.get(f"{LOCKS}detail/?name=job:7").text
+    assert len(events("expired")) == 30
+
+
+def test_a_search_takes_a_process_id_whole(viewer):
+    holder = HolderInfo("id", "worker", 1402, "import")
+    history = get_backend().history
+    history.record_skip("nightly", "report", "nightly", holder)
+    history.record_forced_release("nightly", holder, by=None)
+    wait_until(history.flush)
+
+    def found(query):
+        return len(viewer.get(f"{LOCKS}history/", {"q": query}).context["events"])
+
+    assert found("1402") == found("import worker") == 2
+    assert found("worker 140") == found("worker 402") == 0
+
+
 def test_looking_at_a_dead_holders_lock_does_not_hide_its_end(server, holder):
     holder("a", ttl=0.5).kill()
     wait_until(lambda: not get_lock("a"))
@@ -211,9 +250,13 @@ def test_history_0_keeps_nothing(server, use_redis, take, viewer):
     use_redis(server.url, {"HISTORY": 0})
     take("order:1")
     refused(pay, 1)
-    for page in ("history", "contention"):
-        assert "since its HISTORY is 0" in redislock(page)
-        assert "since its HISTORY is 0" in viewer.get(f"{LOCKS}{page}/").text
+    for subcommand in ("history", "contention"):
+        assert "since its HISTORY is 0" in redislock(subcommand)
+    for page in ("history/", "contention/", "detail/?name=order:1", "detail/?name=free"):
+        text = viewer.get(LOCKS + page).text
+        assert "since its HISTORY is 0" in text
+        assert "No events" not in text
+        assert "no caller had to wait" not in text
     assert not server.client.keys("*history*")
 
 
@@ -246,7 +289,7 @@ def test_patterns_ages_and_mistakes(take):
         list_events(None)
 
 
-def test_the_command_and_the_admin_show_events(deployment, take, viewer):
+def test_the_command_and_the_admin_show_events(server, take, viewer):
     lease, _ = take("order:1"), take("nightly")
     refused(pay, 1)
     nightly()
@@ -285,11 +328,7 @@ def test_contention_is_counted_by_key_and_ranked(deployment, take, threads, view
     assert (orders["key"], orders["waited"], orders["turned_away"]) == ("order:{pk}", 1, 2)
     assert 0.05 < orders["longest_wait"] <= orders["total_wait"] - 0.04
     assert sum(hour["turned_away"] for hour in orders["hours"]) == 2
-    assert (other["key"], other["turned_away"], other["total_wait"]) == (
-        f"{__name__}.nightly",
-        1,
-        0,
-    )
+    assert (other["key"], other["turned_away"], other["total_wait"]) == ("nightly", 1, 0)
     assert redislock("contention").splitlines()[1].split()[:3] == ["order:{pk}", "1", "2"]
     page = viewer.get(f"{LOCKS}contention/").context
     assert [row["figures"][:2] for row in page["rows"]] == [("1", "2"), ("0", "1")]

@@ -5,6 +5,8 @@ import time
 
 import pytest
 from celery import Celery
+from django.core.management import CommandError
+from django.utils.html import escape
 
 from django_redislock.beat import PersistentScheduler
 from django_redislock.beat.ticks import list_ticks
@@ -45,3 +47,20 @@ def test_each_entry_is_shown_with_its_last_tick_and_sender(server, client, setti
     page = client.get(f"{LOCKS}beat/").text
     for text in ("&lt;b&gt;often\\x1b", when, "s ago", f"(pid {os.getpid()})", "not yet"):
         assert text in page
+
+
+@pytest.mark.django_db
+def test_the_page_says_what_the_command_says_without_redis(server, use_database, client, settings):
+    client.force_login(make_staff("viewer", "view_lock"))
+    use_database("sqlite")
+    with pytest.raises(CommandError, match="Beat keeps its state in Redis") as refusal:
+        redislock("beat")
+    page = client.get(f"{LOCKS}beat/").text
+    assert escape(str(refusal.value)) in page
+    assert "No beat has recorded" not in page
+
+    settings.REDISLOCK = {**settings.REDISLOCK, "redis": {}}
+    assert "Beat keeps its state in Redis" in client.get(f"{LOCKS}beat/?using=default").text
+    page = client.get(f"{LOCKS}beat/").text
+    assert "No beat has recorded" in page
+    assert "Beat keeps its state in Redis" not in page

@@ -7,6 +7,7 @@ import sys
 import threading
 
 import pytest
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
 
 from django_redislock import distributed_lock, get_lock
 from django_redislock.backends import get_backend
@@ -79,6 +80,34 @@ def test_of_an_asyncio_task(server, threads, blocks_its_loop):
     work.result()
 
 
+@pytest.mark.parametrize("thread_sensitive", [True, False])
+def test_of_a_task_that_hangs_in_sync_to_async(server, threads, cleanup, thread_sensitive):
+    done = threading.Event()
+    cleanup.callback(done.set)
+
+    def charge():
+        done.wait(60)
+
+    def ship():
+        done.wait(60)
+
+    async def view(name, work):
+        async with ThreadSensitiveContext(), distributed_lock(name):  # as for an ASGI request
+            await sync_to_async(work, thread_sensitive=thread_sensitive)()
+
+    async def serve():
+        await asyncio.gather(view("a", charge), view("b", ship))
+
+    server_thread = threads.submit(asyncio.run, serve())
+    wait_until(lambda: get_lock("a") and get_lock("b"))
+    wait_until(lambda: own_functions(stack("a")) == ["view", "charge"])
+    wait_until(lambda: own_functions(stack("b")) == ["view", "ship"])
+    line = charge.__code__.co_firstlineno + 1
+    assert f'> File "{__file__}", line {line}, in charge' in redislock("show", "a", "--stack")
+    done.set()
+    server_thread.result()
+
+
 GREENLETS = """
 from gevent import monkey; monkey.patch_all()
 import django, gevent
@@ -97,6 +126,7 @@ gevent.joinall([gevent.spawn(view), gevent.spawn(gevent.sleep, 60)])
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_of_a_greenlet(server, cleanup):
     program = subprocess.Popen([sys.executable, "-c", GREENLETS], env=program_environment())
     cleanup.enter_context(program)
@@ -171,11 +201,11 @@ def test_the_database_backend_says_that_it_cannot_ask(use_database, take):
 
 
 @pytest.mark.slow
-def test_the_previous_release_is_not_asked(server, cleanup):
-    child = OtherRelease(release("0.2"), jobs.hold, "a")
+def test_the_previous_release_answers(server, cleanup):
+    child = OtherRelease(release("0.3"), jobs.hold, "a")
     cleanup.callback(child.kill)
     child.recv()
-    assert "it runs an earlier release" in stack()["explanation"]
+    wait_until(lambda: "hold" in [frame["function"] for frame in stack()["frames"]])
     assert child.ask() == "released"
 
 

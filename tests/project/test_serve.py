@@ -39,6 +39,7 @@ def test_it_serves_the_admin_with_live_and_stuck_locks(server, use_redis, cleanu
     assert "deadlock" in locks[3].stuck
     assert "in fetch_rates_from_the_bank" in redislock("show", "exchange-rates", "--stack")
     assert {event.kind for event in list_events()} == set(KINDS)
+    assert all(one.key for one in list_events() if one.kind in ("lost", "timeout", "skipped"))
     assert redislock_json("contention")[0]["key"] == "product:{product_id}"
     assert {lock.mode for lock in locks} == {"exclusive", "shared", "semaphore", "foreign"}
     serve.terminate()

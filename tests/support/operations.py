@@ -2,7 +2,9 @@
 
 import io
 import json
+import secrets
 import sys
+import time
 
 import pytest
 from django.contrib.auth.models import Permission, User
@@ -10,6 +12,8 @@ from django.core.management import call_command
 
 from django_redislock import LockLost
 from django_redislock.backends import get_backend
+from django_redislock.history.events import Event, encode, utc
+from django_redislock.history.store import HOUR, Tally, hour_of
 
 ODD_NAMES = [
     '<img src=x onerror="document.title=1">&amp;',
@@ -74,3 +78,13 @@ def make_staff(username, *permissions):
 def fill_cache(server, prefix, count=60_000):
     """By default, more keys than a quick search looks at."""
     server.client.mset({f"{prefix}:{number}": 1 for number in range(count)})
+
+
+def record_a_storm(name, hours_ago, using="default"):
+    """Real events are never backdated, so this writes to the store itself."""
+    store = get_backend(using).history.store
+    then = time.time() - hours_ago * HOUR
+    event = Event(utc(then), "timeout", name, "web-1", 7, "checkout", key=f"for {name}", seconds=10)
+    store.add_events(event.kind, {secrets.token_hex(16): encode(event)})
+    store.add_tallies("key", [Tally(hour_of(then), event.key, turned_away=500)])
+    store.add_tallies("name", [Tally(hour_of(then), event.key, turned_away=500, name=name)])

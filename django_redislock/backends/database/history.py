@@ -1,73 +1,103 @@
-"""The history's two tables. An id begins with the digest of the alias's prefix."""
+"""The history's two tables. An id begins with a digest of the alias's prefix."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...history.store import HistoryStore, Tally, digest
+from ...history.events import KINDS
+from ...history.store import CountedBy, HistoryStore, Tally, digest
 from .store import Store
 from .table import EVENTS, TALLIES, Table, batches, placeholders
 
-_COUNTS = ("waited", "turned_away", "total_wait")
-_TALLY = ("hour", "lock_key", *_COUNTS, "longest_wait")
+_TALLY_COLUMNS = ("hour", "lock_key", "waited", "turned_away", "total_wait", "longest_wait")
+# What an insert does to a row that is there already. A column in braces is its new value.
+_KEEP_EVENT = "event = {table}.event"
+_ADD_TO_TALLY = (
+    "waited = {table}.waited + {waited}, "
+    "turned_away = {table}.turned_away + {turned_away}, "
+    "total_wait = {table}.total_wait + {total_wait}, "
+    "longest_wait = {greatest}({table}.longest_wait, {longest_wait})"
+)
+
+
+class _Part(NamedTuple):
+    """The rows of a table whose ids begin alike."""
+
+    table: str
+    start: str
 
 
 class DatabaseHistory(HistoryStore):
     def __init__(self, store: Store, prefix: str) -> None:
         self._store = store
-        self._scope = f"{digest(prefix)}:"
+        self._events: dict[str, _Part] = {
+            kind: _Part(EVENTS, f"{digest(prefix)}:{kind}:") for kind in KINDS
+        }
+        self._tallies = {
+            "key": _Part(TALLIES, f"{digest(prefix)}:"),
+            "name": _Part(TALLIES, f"{digest(prefix, 'by name')}:"),
+        }
 
     def add_events(self, kind: str, events: Mapping[str, str]) -> int:
-        rows = [(f"{kind}:{id_}", text) for id_, text in events.items()]
-        return self._upsert(EVENTS, f"{kind}:", ("event",), rows, "event = {old}event")
+        rows = {id_: [text] for id_, text in events.items()}
+        return self._upsert(self._events[kind], ["event"], rows, on_conflict=_KEEP_EVENT)
 
     def events(self, kind: str) -> dict[str, str]:
-        rows = self._select(EVENTS, f"{kind}:", "id, event")
-        return {id_.rpartition(":")[2]: text for id_, text in rows}
+        part = self._events[kind]
+        return {id_.removeprefix(part.start): text for id_, text in self._select(part, "id, event")}
 
     def remove_events(self, kind: str, ids: Sequence[str]) -> None:
-        self._delete(EVENTS, [f"{kind}:{id_}" for id_ in ids])
+        self._delete(self._events[kind], ids)
 
-    def add_tallies(self, tallies: Sequence[Tally]) -> int:
-        changes = [f"{count} = {{old}}{count} + {{{count}}}" for count in _COUNTS]
-        changes.append("longest_wait = {greatest}({old}longest_wait, {longest_wait})")
-        rows = [(tally.id, *astuple(tally)) for tally in tallies]
-        return self._upsert(TALLIES, "", _TALLY, rows, ", ".join(changes))
+    def add_tallies(self, by: CountedBy, tallies: Sequence[Tally]) -> int:
+        rows = {
+            t.id: [t.hour, t.subject, t.waited, t.turned_away, t.total_wait, t.longest_wait]
+            for t in tallies
+        }
+        return self._upsert(self._tallies[by], _TALLY_COLUMNS, rows, on_conflict=_ADD_TO_TALLY)
 
-    def tallies(self) -> list[Tally]:
-        return [Tally(*row) for row in self._select(TALLIES, "", ", ".join(_TALLY))]
+    def tallies(self, by: CountedBy) -> list[Tally]:
+        rows = self._select(self._tallies[by], ", ".join(_TALLY_COLUMNS))
+        return [Tally.from_stored(*row) for row in rows]
 
-    def remove_tallies(self, ids: Sequence[str]) -> None:
-        self._delete(TALLIES, ids)
+    def remove_tallies(self, by: CountedBy, ids: Sequence[str]) -> None:
+        self._delete(self._tallies[by], ids)
 
     def _upsert(
-        self, name: str, part: str, columns: Sequence[str], rows: list[Any], changes: str
+        self,
+        part: _Part,
+        columns: Sequence[str],
+        rows_by_id: Mapping[str, Sequence[object]],
+        on_conflict: str,
     ) -> int:
-        """Returns the size of that part. In `changes`, a column in braces is its new value."""
+        """Returns how many rows the part has then."""
+        # In one order, so that writers don't deadlock.
+        rows = [(part.start + id_, *rows_by_id[id_]) for id_ in sorted(rows_by_id)]
 
         def upsert(table: Table) -> None:
             new = {column: table.new_value.format(column) for column in columns}
-            update = changes.format(old=f"{name}.", greatest=table.greatest, **new)
-            for batch in batches(sorted(rows)):  # in one order, so that writers don't deadlock
+            update = on_conflict.format(table=part.table, greatest=table.greatest, **new)
+            for batch in batches(rows):
                 table.execute(
-                    f"INSERT INTO {name} (id, {', '.join(columns)}) "
+                    f"INSERT INTO {part.table} (id, {', '.join(columns)}) "
                     f"VALUES {', '.join(f'({placeholders(row)})' for row in batch)} "
                     f"{table.on_conflict} {update}",
-                    [value for id_, *row in batch for value in (self._scope + id_, *row)],
+                    [value for row in batch for value in row],
                 )
 
         self._store.run(upsert)
-        return int(self._select(name, part, "COUNT(*)")[0][0])
+        [[count]] = self._select(part, "COUNT(*)")
+        return int(count)
 
-    def _select(self, name: str, part: str, columns: str) -> Sequence[Sequence[Any]]:
-        sql, pattern = f"SELECT {columns} FROM {name} WHERE id LIKE %s", f"{self._scope}{part}%"
-        return self._store.run_with_retry(lambda table: table.execute(sql, [pattern]).rows)
+    def _select(self, part: _Part, columns: str) -> Sequence[Sequence[Any]]:
+        sql = f"SELECT {columns} FROM {part.table} WHERE id LIKE %s"
+        return self._store.run_with_retry(lambda table: table.execute(sql, [f"{part.start}%"]).rows)
 
-    def _delete(self, name: str, ids: Sequence[str]) -> None:
+    def _delete(self, part: _Part, ids: Sequence[str]) -> None:
         def delete(table: Table) -> None:
-            for batch in batches([self._scope + id_ for id_ in ids]):
-                table.execute(f"DELETE FROM {name} WHERE id IN ({placeholders(batch)})", batch)
+            for batch in batches([part.start + id_ for id_ in ids]):
+                sql = f"DELETE FROM {part.table} WHERE id IN ({placeholders(batch)})"
+                table.execute(sql, batch)
 
         self._store.run_with_retry(delete)

@@ -1,4 +1,4 @@
-"""The history in Redis: one hash for each kind of event, and one for contention.
+"""The history in Redis: one hash for each kind of event, and two for contention.
 
 Their keys are under the locks' prefix, so an ACL that allows locks allows them too.
 """
@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...history.store import HistoryStore, Tally
+from ...history.store import CountedBy, HistoryStore, Tally
 from ...redis_client.script import Command, Script
 from ...redis_client.server import Server, try_twice
 from ...redis_client.topology import Topology
@@ -19,7 +19,7 @@ HISTORY_NAMES = "django_redislock:history:"  # what its keys have in place of a 
 
 _ADD_EVENTS = Script("history/add_events")
 _ADD_TALLIES = Script("history/add_tallies")
-_CONTENTION = "contention"
+_TALLIES = {"key": "contention", "name": "contention-by-name"}
 _FIELDS_AT_ONCE = 500
 
 
@@ -38,16 +38,16 @@ class RedisHistory(HistoryStore):
     def remove_events(self, kind: str, ids: Sequence[str]) -> None:
         self._remove(kind, ids)
 
-    def add_tallies(self, tallies: Sequence[Tally]) -> int:
+    def add_tallies(self, by: CountedBy, tallies: Sequence[Tally]) -> int:
         # This can't be sent twice, so a read first finds a connection that was closed while idle.
-        self._repeatable(b"HLEN", self._key(_CONTENTION))
-        return self._add(_ADD_TALLIES, _CONTENTION, {one.id: _encode(one) for one in tallies})
+        self._repeatable(b"HLEN", self._key(_TALLIES[by]))
+        return self._add(_ADD_TALLIES, _TALLIES[by], {one.id: _encode(one) for one in tallies})
 
-    def tallies(self) -> list[Tally]:
-        return [_decode(text) for text in self._read(_CONTENTION).values()]
+    def tallies(self, by: CountedBy) -> list[Tally]:
+        return [_decode(text) for text in self._read(_TALLIES[by]).values()]
 
-    def remove_tallies(self, ids: Sequence[str]) -> None:
-        self._remove(_CONTENTION, ids)
+    def remove_tallies(self, by: CountedBy, ids: Sequence[str]) -> None:
+        self._remove(_TALLIES[by], ids)
 
     def _key(self, part: str) -> bytes:
         return self._shard.key(HISTORY_NAMES + part)
@@ -58,7 +58,8 @@ class RedisHistory(HistoryStore):
 
     def _read(self, part: str) -> dict[str, str]:
         rows: dict[str, str] = {}
-        key, cursor = self._key(part), b"0"
+        key = self._key(part)
+        cursor = b"0"
         while True:
             cursor, page = self._repeatable(
                 b"HSCAN", key, cursor, b"COUNT", b"%d" % _FIELDS_AT_ONCE
@@ -88,9 +89,16 @@ class RedisHistory(HistoryStore):
 
 def _encode(tally: Tally) -> str:
     waits = f"{tally.total_wait:.6f} {tally.longest_wait:.6f}"
-    return f"{tally.waited} {tally.turned_away} {waits} {tally.hour} {tally.key}"
+    return f"{tally.waited} {tally.turned_away} {waits} {tally.hour} {tally.subject}"
 
 
 def _decode(text: str) -> Tally:
-    waited, turned_away, total, longest, hour, key = text.split(" ", 5)
-    return Tally(int(hour), key, int(waited), int(turned_away), float(total), float(longest))
+    waited, turned_away, total, longest, hour, subject = text.split(" ", 5)
+    return Tally.from_stored(
+        hour=int(hour),
+        subject=subject,
+        waited=int(waited),
+        turned_away=int(turned_away),
+        total_wait=float(total),
+        longest_wait=float(longest),
+    )

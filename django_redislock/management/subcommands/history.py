@@ -7,22 +7,22 @@ from django.core.management.base import BaseCommand
 
 from ...operations import display
 from ...operations.history import keeps_history, list_events
-from ...operations.names import unspell
+from ...operations.names import readings
 from ..output import write_table
-from ..parser import age
+from ..parser import add_pattern, age
 
 HELP = "Show what went wrong, newest first: lost and expired leases, forced releases, and more."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add_pattern(parser)
     add = parser.add_argument
-    add("pattern", nargs="?", default="*", metavar="PATTERN", help="A name, or a glob: 'order:*'.")
     add("--since", type=age, metavar="AGE", help="Such as 30m, 12h or 7d. Default: all there is.")
     add("--json", action="store_true", help="Print JSON instead of a table.")
 
 
 def handle(command: BaseCommand, options: Namespace) -> None:
-    for pattern in dict.fromkeys([options.pattern, unspell(options.pattern)]):
+    for pattern in readings(options.pattern):
         if events := list_events(pattern, using=options.using, since=options.since):
             break
     if options.json:

@@ -11,6 +11,7 @@ from ...exceptions import LockUnavailable
 from ...operations.inspection import list_locks
 from ...utils.durations import to_seconds
 from ..output import write_locks
+from ..parser import add_pattern
 
 HELP = "List the locks that are held, stuck ones first."
 
@@ -19,8 +20,8 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add_pattern(parser)
     add = parser.add_argument
-    add("pattern", nargs="?", default="*", metavar="PATTERN", help="A name, or a glob: 'order:*'.")
     add("--stuck", action="store_true", help="Only stuck locks.")
     add("--holder", metavar="TEXT", help="A holder's pid or id, or part of its host or label.")
     add("--quick", action="store_true", help="Don't search all of a large cache for foreign keys.")
@@ -37,17 +38,18 @@ def handle(command: BaseCommand, options: Namespace) -> None:
         _watch(command, options, interval)
     locks = _find(options)
     _write(command, options, locks)
-    if options.check and (stuck := sum(1 for lock in locks if lock.stuck)):
-        raise CommandError(f"Stuck locks: {stuck}.")
+    stuck = [lock for lock in locks if lock.stuck]
+    if options.check and stuck:
+        raise CommandError(f"Stuck locks: {len(stuck)}.")
 
 
 def _find(options: Namespace) -> list[LockInfo]:
-    return [
-        lock
-        for lock in list_locks(options.pattern, using=options.using, quick=options.quick)
-        if (lock.stuck or not options.stuck)
-        and any(holder.matches(options.holder or "") for holder in lock.holders)
-    ]
+    locks = list_locks(options.pattern, using=options.using, quick=options.quick)
+    if options.stuck:
+        locks = [lock for lock in locks if lock.stuck]
+    if options.holder:
+        locks = [lock for lock in locks if any(h.matches(options.holder) for h in lock.holders)]
+    return locks
 
 
 def _write(command: BaseCommand, options: Namespace, locks: list[LockInfo]) -> None:

@@ -4,10 +4,11 @@ import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.core.management.base import BaseCommand, CommandError
 
+from ... import conf
 from ...backends import get_backend
 from ...contract.info import HolderInfo, LockInfo
 from ...contract.stacks import Stack
@@ -17,7 +18,7 @@ from ...operations import display
 from ...operations.deadlocks import find_awaited
 from ...operations.history import events_of
 from ...operations.inspection import get_lock
-from ...operations.names import spell, unspell
+from ...operations.names import readings, spell
 from ...operations.stacks import explain, get_stacks
 from ...utils.text import printable
 from ..output import table
@@ -25,6 +26,12 @@ from ..output import table
 HELP = "Show all that is known about one lock, with its waiters and its latest events."
 
 _MOST_EVENTS = 10
+
+
+class _Details(NamedTuple):
+    holder: HolderInfo
+    awaited: LockInfo | None
+    stack: Stack | None  # None unless it was asked for
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -45,38 +52,43 @@ def handle(command: BaseCommand, options: Namespace) -> None:
         events = []
         command.stderr.write(f"Its history can't be read: {error}")
     details = [
-        (holder, awaited.get(holder.id), stack)
+        _Details(holder, awaited.get(holder.id), stack)
         for holder, stack in zip(holders, stacks, strict=True)
     ]
     if options.json:
         more = {
-            "holders": [_holder_as_json(*one) for one in details],
+            "holders": [_holder_as_json(one) for one in details],
             "queue": [asdict(waiter) for waiter in lock.queue],
             "events": [event.as_json() for event in events],
         }
         command.stdout.write(json.dumps(lock.as_json() | more))
         return
-    about = {"Name": spell(lock.name), "Alias": lock.using, "Mode": display.mode(lock)}
-    _write_section(command, "Lock", [*about.items(), ("State", display.state(lock))])
+    about = {
+        "Name": spell(lock.name),
+        "Alias": lock.using,
+        "Mode": display.mode(lock),
+        "State": display.state(lock),
+    }
+    _write_section(command, "Lock", about.items())
     for one in details:
-        _write_holder(command, *one)
+        _write_holder(command, one)
     _write_waiters_and_events(command, lock, events)
 
 
 def find_lock(name: str, using: str) -> LockInfo:
     """The name may be spelled as `list` prints it, since not every character can be typed."""
-    for candidate in dict.fromkeys([name, unspell(name)]):
+    for candidate in readings(name):
         if lock := get_lock(candidate, using=using):
             return lock
+    where = f" on the alias {using!r}" if len(conf.configured()) > 1 else ""
     raise CommandError(
-        f"No lock named '{printable(name)}' is held. `redislock list` shows those that are, and "
-        "`redislock history NAME` what has happened to one."
+        f"No lock named '{printable(name)}' is held{where}. `redislock list` shows those that "
+        "are, and `redislock history NAME` what has happened to one."
     )
 
 
-def _holder_as_json(
-    holder: HolderInfo, awaited: LockInfo | None, stack: Stack | None
-) -> dict[str, Any]:
+def _holder_as_json(details: _Details) -> dict[str, Any]:
+    holder, awaited, stack = details
     return holder.as_json() | {
         "stuck": holder.stuck,
         "waits_for": awaited and awaited.name,
@@ -85,9 +97,8 @@ def _holder_as_json(
     }
 
 
-def _write_holder(
-    command: BaseCommand, holder: HolderInfo, awaited: LockInfo | None, stack: Stack | None
-) -> None:
+def _write_holder(command: BaseCommand, details: _Details) -> None:
+    holder, awaited, stack = details
     facts = display.facts(holder)
     if awaited:
         facts.insert(1, ("Waits for", display.awaited(awaited)))
