@@ -67,7 +67,7 @@ class _Recorder:
             outcome: meter.create_counter(f"redislock.{outcome}", "{lock}", about)
             for outcome, about in (
                 ("busy", "Callers that gave up on a lock"),
-                ("unavailable", "Callers that could not use Redis"),
+                ("unavailable", "Callers that could not reach the locks' server"),
                 ("lost", "Locks that were lost while held"),
             )
         }
@@ -97,7 +97,7 @@ class _Recorder:
         self, outcome: str, event: dict[str, Any], error: LockError | None = None
     ) -> None:
         caller = self._callers.pop(_hold(event), None)
-        self._record("hold", outcome, event["held"], event, caller, error)
+        self._record("hold", outcome, event["held"], event, caller=caller, error=error)
 
     def _record(
         self,
@@ -105,10 +105,12 @@ class _Recorder:
         outcome: str,
         seconds: float,
         event: dict[str, Any],
+        *,
         caller: Context | None = None,
         error: LockError | None = None,
     ) -> None:
-        now, key = time.time_ns(), printable(event["key"])
+        now = time.time_ns()
+        key = printable(event["key"])
         labels = {"redislock.key": key, "redislock.alias": event["using"]}
         self._durations[phase].record(seconds, labels, caller)
         if outcome in self._counts:

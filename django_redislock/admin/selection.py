@@ -34,16 +34,17 @@ class Selection:
         shown = references.from_fields(fields)
         singled_out = {(using, name) for using, name, _ids in references.from_fields(one_by_one)}
         present = _read(shown)
-        selection, notes, foreign_keys = cls(), [], 0
+        selection = cls()
+        foreign_keys = 0
         for using, name, holder_ids in shown:
             lock = present.get((using, name))
             if lock is None:
-                notes.append(_("%s is free by now.") % quoted(using, name))
+                selection.notes.append(_("%s is free by now.") % quoted(using, name))
             elif lock.foreign and (using, name) not in singled_out:
                 foreign_keys += 1
             else:
-                notes += selection._add(lock, set(holder_ids))
-        selection._explain(notes, foreign_keys)
+                selection._add(lock, set(holder_ids))
+        selection._explain_foreign_keys(foreign_keys)
         return selection
 
     @classmethod
@@ -52,7 +53,8 @@ class Selection:
         if listing.problems:
             raise LockUnavailable(" ".join(listing.problems))
         unmatched = set(fingerprints.split())
-        selection, notes, foreign_keys = cls(), [], 0
+        selection = cls()
+        foreign_keys = 0
         for lock in listing.locks:
             ids = {references.fingerprint(lock, h): h.id for h in listing.selection(lock).holders}
             seen = {ids[one] for one in ids.keys() & unmatched}
@@ -60,11 +62,11 @@ class Selection:
             if lock.foreign:
                 foreign_keys += 1
             elif seen:
-                notes += selection._add(lock, seen)
+                selection._add(lock, seen)
             else:
                 text = _("%s was not on the list with its present holder, and is left alone.")
-                notes.append(text % quoted(lock.using, lock.name))
-        selection._explain(notes, foreign_keys)
+                selection.notes.append(text % quoted(lock.using, lock.name))
+        selection._explain_foreign_keys(foreign_keys)
         if unmatched:
             text = ngettext(
                 "%d holder that you selected is no longer on the list.",
@@ -74,31 +76,29 @@ class Selection:
             selection.notes.append(text % len(unmatched))
         return selection
 
-    def _add(self, lock: LockInfo, seen: set[str]) -> list[str]:
+    def _add(self, lock: LockInfo, seen: set[str]) -> None:
         """Take in those of the holders that are still there, and describe the rest."""
         chosen = lock.with_holders(lambda holder: holder.id in seen)
         others = [holder for holder in lock.holders if holder.id not in seen]
         words = {"lock": quoted(lock.using, lock.name), "who": others and display.who_all(others)}
         if not chosen.holders:
-            return [_("%(lock)s has passed to %(who)s, and is left alone.") % words]
+            self.notes.append(_("%(lock)s has passed to %(who)s, and is left alone.") % words)
+            return
         self.locks.append(chosen)
-        notes = []
         if gone := len(seen) - len(chosen.holders):
             text = ngettext(
                 "%(count)d holder of %(lock)s has left by now.",
                 "%(count)d holders of %(lock)s have left by now.",
                 gone,
             )
-            notes.append(text % {**words, "count": gone})
+            self.notes.append(text % {**words, "count": gone})
         if others:
-            notes.append(_("%(lock)s will still be held by %(who)s.") % words)
-        return notes
+            self.notes.append(_("%(lock)s will still be held by %(who)s.") % words)
 
-    def _explain(self, notes: list[str], foreign_keys: int) -> None:
-        if foreign_keys:
+    def _explain_foreign_keys(self, count: int) -> None:
+        if count:
             advice = _("To delete one, tick its own box or open its page.")
-            self.notes.append(f"{display.foreign_keys_left(foreign_keys)} {advice}")
-        self.notes += notes
+            self.notes.insert(0, f"{display.foreign_keys_left(count)} {advice}")
 
 
 def quoted(using: str, name: str) -> str:
@@ -109,7 +109,8 @@ def quoted(using: str, name: str) -> str:
 
 def first_few(sentences: list[str]) -> list[str]:
     """The first sentences, and a count of the rest, to keep a message short."""
-    if (more := len(sentences) - _MOST_NAMED) <= 0:
+    more = len(sentences) - _MOST_NAMED
+    if more <= 0:
         return sentences
     return [*sentences[:_MOST_NAMED], ngettext("And %d more.", "And %d more.", more) % more]
 

@@ -29,11 +29,13 @@ local function first_unseen(lock)
 end
 
 local function describe(lock)
-  local lines, id = {''}, first_unseen(lock)
+  local lines = {''}  -- the first is filled in last
+  local id = first_unseen(lock)
   while id ~= NONE and tickets_left > 0 do
     local ticket = find_ticket(id)
     lines[#lines + 1] = id .. ' ' .. ticket:encode()
-    id, tickets_left = ticket.after, tickets_left - 1
+    id = ticket.after
+    tickets_left = tickets_left - 1
   end
   lines[1] = string.format('%d %d %s %s', redis.call('PTTL', lock.key),
     lock.holders + lock.waiters, foreign_id(lock) or NONE, id == NONE and 'end' or 'more')

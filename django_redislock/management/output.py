@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from django.core.management.base import BaseCommand
 
-from ..contract.info import LockInfo
+from ..contract.info import HolderInfo, LockInfo
 from ..operations import display
 from ..operations.names import spell
 from ..utils.text import printable
@@ -38,12 +38,22 @@ def write_locks(
     for lock in locks:
         holders = display.by_urgency(lock)[:most_holders]
         for holder in holders:
-            times = (display.duration(holder.held_for), display.expiry(holder))
-            who, state = display.who(holder), display.state(holder)
-            rows.append((spell(lock.name), display.mode(lock), who, *times, lock.waiters, state))
+            rows.append(_cells(lock, holder))
             styles.append(command.style.ERROR if holder.stuck else str)
         if more := len(lock.holders) - len(holders):
             rows.append(("", "", f"and {more} more", "", "", "", ""))
             styles.append(str)
     for line, style in zip(table(rows), styles, strict=True):
         command.stdout.write(style(line))
+
+
+def _cells(lock: LockInfo, holder: HolderInfo) -> Sequence[object]:
+    return (
+        spell(lock.name),
+        display.mode(lock),
+        display.who(holder),
+        display.duration(holder.held_for),
+        display.expiry(holder),
+        lock.waiters,
+        display.state(holder),
+    )

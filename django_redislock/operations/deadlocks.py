@@ -13,6 +13,7 @@ from __future__ import annotations
 import collections
 import contextlib
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from ..backends.base import BaseBackend
 from ..contract.info import HolderInfo, LockInfo, WaiterInfo
@@ -26,18 +27,28 @@ _WORTH_A_SEARCH = 0.5  # seconds of waiting. Shorter waits are a lock's ordinary
 _TIME_FOR_QUESTIONS = 0.5  # after this, no further process is asked
 
 
+class _Wait(NamedTuple):
+    """A holder of one lock that waits for another."""
+
+    holds: str
+    awaits: str
+
+
 def find_deadlocks(backend: BaseBackend, locks: Collection[LockInfo]) -> dict[str, Circle]:
     """The circles of deadlocked holders by their ids, for those locks at least."""
-    if not any(one.waiting_for >= _WORTH_A_SEARCH for lock in locks for one in lock.queue):
+    longest_wait = max((one.waiting_for for lock in locks for one in lock.queue), default=0)
+    if longest_wait < _WORTH_A_SEARCH:
         return {}
     first_look = _with_waiters(backend, locks)
-    if not (suspects := find_circles(first_look)):
+    suspects = find_circles(first_look)
+    if not suspects:
         return {}
     # Locks are read one by one. Only tickets that are in both looks were there at one time.
     seen = {one.id for lock in first_look for one in _tickets(lock)}
     second_look = backend.inspect([lock.name for lock in first_look])
     new = {one.id for lock in second_look for one in _tickets(lock)} - seen
-    return find_circles(second_look, new | set(_may_be_passed_on(backend, suspects)))
+    passed_on = set(_may_be_passed_on(backend, suspects))
+    return find_circles(second_look, free=new | passed_on)
 
 
 def find_awaited(backend: BaseBackend, lock: LockInfo) -> dict[str, LockInfo]:
@@ -53,49 +64,56 @@ def find_awaited(backend: BaseBackend, lock: LockInfo) -> dict[str, LockInfo]:
 def find_circles(locks: Iterable[LockInfo], free: Collection[str] = ()) -> dict[str, Circle]:
     """It does no I/O. The tickets whose ids are in `free` count as able to go on."""
     by_name = {lock.name: lock for lock in locks}
-    blocked = _blocked_holders(by_name.values(), free)
+    waits = _endless_waits(by_name.values(), free)
     leads_to: dict[str, set[str]] = collections.defaultdict(set)
-    for own, awaited in blocked.values():
-        leads_to[own].add(awaited)
-    paths = {ends: _shortest_path(leads_to, ends[1], ends[0]) for ends in set(blocked.values())}
-    return {id_: paths[ends] for id_, ends in blocked.items() if paths[ends]}
+    for wait in waits.values():
+        leads_to[wait.holds].add(wait.awaits)
+    circles = {
+        wait: _shortest_path(leads_to, start=wait.awaits, goal=wait.holds)
+        for wait in set(waits.values())
+    }
+    return {holder_id: circles[wait] for holder_id, wait in waits.items() if circles[wait]}
 
 
-def _blocked_holders(
-    locks: Collection[LockInfo], free: Collection[str]
-) -> dict[str, tuple[str, str]]:
-    """The holders that would wait for ever, each with its own lock and the awaited one.
+def _endless_waits(locks: Collection[LockInfo], free: Collection[str]) -> dict[str, _Wait]:
+    """The holders that would wait for ever, by their ids.
 
-    It starts from all that wait, and takes out those that someone who is at work can free.
+    It starts from all holders. Each round takes out those that none of the remaining ones keeps
+    waiting, since they can go on and release.
     """
-    holders = {
+    blocked = {
         holder.id: (lock.name, runner)
         for lock in locks
         for holder in lock.holders
         if holder.id not in free and (runner := _working_runner(holder))
     }
     while True:
-        awaited = {
-            runner_of(waiter): lock.name
+        awaited_by = {
+            runner_of(waiter_id): lock.name
             for lock in locks
-            for waiter in _blocked_waiters(lock, holders)
-            if waiter not in free
+            for waiter_id in _blocked_waiters(lock, blocked)
+            if waiter_id not in free
         }
-        # A block re-enters its own lock. So a runner that waits for a lock that it holds has
-        # most likely passed the first lease on, as when it feeds a pool of workers.
-        still = {id_: one for id_, one in holders.items() if awaited.get(one[1], one[0]) != one[0]}
-        if len(still) == len(holders):
-            return {id_: (own, awaited[runner]) for id_, (own, runner) in holders.items()}
-        holders = still
+        waits = {}
+        for holder_id, (name, runner) in blocked.items():
+            awaited = awaited_by.get(runner)
+            # A block re-enters its own lock. So a runner that waits for a lock that it holds has
+            # most likely passed the first lease on, as when it feeds a pool of workers.
+            if awaited is not None and awaited != name:
+                waits[holder_id] = _Wait(holds=name, awaits=awaited)
+        if len(waits) == len(blocked):
+            return waits
+        blocked = {holder_id: blocked[holder_id] for holder_id in waits}
 
 
 def _blocked_waiters(lock: LockInfo, blocked_holders: Collection[str]) -> list[str]:
     """The first that those holders keep out, and all who queue behind it."""
     staying = sum(holder.id in blocked_holders for holder in lock.holders)
-    for position, waiter in enumerate(lock.queue if staying else ()):
-        fits = waiter.mode == lock.mode == "shared" or (
-            waiter.mode == lock.mode == "semaphore" and staying < (lock.limit or 0)
-        )
+    if not staying:
+        return []
+    has_room = lock.mode == "shared" or (lock.mode == "semaphore" and staying < (lock.limit or 0))
+    for position, waiter in enumerate(lock.queue):
+        fits = has_room and waiter.mode == lock.mode
         if not fits:
             return [one.id for one in lock.queue[position:]]
     return []
@@ -129,7 +147,7 @@ def _with_waiters(backend: BaseBackend, known: Collection[LockInfo]) -> list[Loc
 
 def _working_runner(holder: HolderInfo) -> Runner | None:
     """A runner has gone on from a lock that it has released or handed over."""
-    return None if holder.resting or holder.in_transit else runner_of(holder.id)
+    return runner_of(holder.id) if holder.is_at_work else None
 
 
 def _tickets(lock: LockInfo) -> list[HolderInfo | WaiterInfo]:

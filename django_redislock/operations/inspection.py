@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .. import signals
 from ..backends import get_backend
+from ..backends.base import BaseBackend
 from ..contract.info import HolderInfo, LockInfo
 from ..exceptions import LockUnavailable
 from ..orm.fence import forget_min_hold
@@ -82,27 +83,33 @@ def release_holders(
 ) -> Release:
     check_text("name", name)
     backend = get_backend(using)
-
-    def holders() -> list[HolderInfo]:
-        return [one for lock in backend.inspect([name] if name else []) for one in lock.holders]
-
-    present = holders()
+    present = _holders_of(backend, name)
     chosen = {one.id for one in present} if ids is None else set(ids)
-    if any(one.resting and one.id in chosen for one in present):
+    leaving = [one for one in present if one.id in chosen]
+    if any(one.resting for one in leaving):
         forget_min_hold(name, backend)  # or the next caller would put it back from the database
-    who = printable(by or "a program")
-    freed = []
-    for one in present:
-        try:
-            if one.id not in chosen or not backend.force_release(name, one.id):
-                continue
-        except LockUnavailable:
-            logger.warning("Lock %r may have been taken from %s by %s.", name, one, who)
-            raise
-        freed.append(one)
-        logger.warning("Lock %r was taken from %s by %s.", name, one, who)
-        backend.history.record_forced_release(name, one, by)
-        signals.send(signals.lock_force_released, name=name, using=using, holder=one, by=by)
+    freed = [one for one in leaving if _take_from(backend, name, one, by)]
     if present and not freed:  # the lock may have changed hands since it was read
-        present = holders()
-    return Release(freed, [one for one in present if one.id not in chosen])
+        present = _holders_of(backend, name)
+    return Release(freed, staying=[one for one in present if one.id not in chosen])
+
+
+def _holders_of(backend: BaseBackend, name: str) -> list[HolderInfo]:
+    locks = backend.inspect([name] if name else [])
+    return [holder for lock in locks for holder in lock.holders]
+
+
+def _take_from(backend: BaseBackend, name: str, holder: HolderInfo, by: str | None) -> bool:
+    """Returns whether it still had the lock."""
+    operator = printable(by or "a program")
+    try:
+        had_it = backend.force_release(name, holder.id)
+    except LockUnavailable:
+        logger.warning("Lock %r may have been taken from %s by %s.", name, holder, operator)
+        raise
+    if had_it:
+        logger.warning("Lock %r was taken from %s by %s.", name, holder, operator)
+        backend.history.record_forced_release(name, holder, by)
+        using = backend.config.alias
+        signals.send(signals.lock_force_released, name=name, using=using, holder=holder, by=by)
+    return had_it

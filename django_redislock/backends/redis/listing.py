@@ -1,4 +1,8 @@
-"""Reading the registry for operators, in steps that never hold the server for long."""
+"""Reading the registry for operators, in steps that never hold the server for long.
+
+Names are found by scanning, and locks are read in batches by `inspect.lua`. A lock with more
+tickets than one call takes is read in pages. So a listing is not a snapshot of one moment.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...conf import Config
 from ...contract.info import FoundNames, LockInfo
@@ -33,6 +37,14 @@ _BATCH = 100
 _LOCK_FIELD = b"lock "
 
 
+class _Look(NamedTuple):
+    """What `inspect.lua` returns."""
+
+    now: int  # by the server's clock, in milliseconds
+    awaited: bytes | None  # None unless holders are being put back after a loss of data
+    texts: list[bytes]  # for as many of the names as fitted in the call
+
+
 class Listing:
     def __init__(self, config: Config, topology: Topology, on_expiry: protocol.OnExpiry) -> None:
         self._on_expiry = on_expiry
@@ -46,7 +58,8 @@ class Listing:
         # The registries have all our locks, even those whose key was evicted. Only a walk
         # through the whole keyspace finds other programs' keys.
         ours = {key for shard in self._topology.shards for key in self._records(shard)}
-        keys, complete = set(ours), True
+        keys = set(ours)
+        complete = True
         for server in self._topology.by_server():
             foreign, reached_end = self._foreign_keys(server, ours, quick)
             keys |= foreign
@@ -66,42 +79,49 @@ class Listing:
     def report_expiries(self) -> None:
         """Reading a lock drops its expired holders, and reports them."""
         for shard in self._topology.shards:
-            if records := self._records(shard):
-                now = self._look(shard, [])[0]
-                overdue = [key for key, record in records.items() if _has_expiry(record, now)]
-                list(self._read([from_bytes(key.removeprefix(shard.prefix)) for key in overdue]))
+            records = self._records(shard)
+            if not records:
+                continue
+            now = self._look(shard).now
+            overdue = [key for key, record in records.items() if _has_expiry(record, now)]
+            self.inspect([from_bytes(key.removeprefix(shard.prefix)) for key in overdue])
 
     def inspect(self, names: Sequence[str]) -> list[LockInfo]:
         readings = [self._read_on(start) for start in self._read(names)]
         processes = {r.process for one in readings for r in one.records if r.listening}
-        alive = self._find_listeners(processes, {self._topology.shard_for(name) for name in names})
+        shards = {self._topology.shard_for(name) for name in names}
+        alive = self._find_listeners(processes, shards)
         return [lock for one in readings if (lock := one.as_lock(self._alias, alive))]
 
     def any_taken(self, names: Sequence[str]) -> bool:
         if len(names) == 1:
-            glance = (self._topology.shard_for(names[0]), scripts.TAKEN, names)
-            if (taken := try_twice(lambda: self._run(*glance))) is not None:
+            shard = self._topology.shard_for(names[0])
+            taken = try_twice(lambda: self._run(shard, scripts.TAKEN, names))
+            if taken is not None:  # else a glance can't tell
                 return bool(taken)
         return any(start.is_taken or self._read_on(start).is_taken for start in self._read(names))
 
     def force_release(self, name: str, holder_id: str) -> bool:
         shard = self._topology.shard_for(name)
-        request = (shard, scripts.FORCE_UNLOCK, [name], to_bytes(holder_id))
+
+        def revoke() -> bool:
+            return bool(self._run(shard, scripts.FORCE_UNLOCK, [name], to_bytes(holder_id)))
+
         try:
-            return bool(self._run(*request))
+            return revoke()
         except Unreachable as error:
             # If only the reply was lost, the second try finds the work done.
-            return bool(self._run(*request)) or isinstance(error, NoReply)
+            return revoke() or isinstance(error, NoReply)
 
     def awaited(self, shards: Iterable[Shard]) -> str:
         """Who a roll call in one of these shards waits for. Empty if nobody, or if unknown."""
-        texts = (self._look(shard, [])[1] for shard in shards)
+        texts = (self._look(shard).awaited for shard in shards)
         return protocol.awaited(next(filter(None, texts), b""))
 
     def _await_recovery(self, shards: Iterable[Shard]) -> None:
         """After a flush, a held lock looks free until its holder has put it back."""
         give_up_at = monotonic() + TIMEOUT
-        while shards := [shard for shard in shards if self._look(shard, [])[1] is not None]:
+        while shards := [shard for shard in shards if self._look(shard).awaited is not None]:
             if monotonic() > give_up_at:
                 return
             time.sleep(0.02)
@@ -126,7 +146,8 @@ class Listing:
         found: set[bytes] = set()
         for steps, (page, more) in enumerate(_scan(server, ("SCAN",), pattern), 1):
             found.update(key for key in page if key not in ours)
-            if quick and more and (steps >= _QUICK_STEPS or len(found) >= _QUICK_FINDS):
+            is_enough = steps >= _QUICK_STEPS or len(found) >= _QUICK_FINDS
+            if quick and is_enough and more:
                 return found, False
         return found, True
 
@@ -140,14 +161,14 @@ class Listing:
             done = 0
             while done < len(some):
                 batch = some[done : done + _BATCH]
-                now, awaited, *texts = self._look(shard, batch)
-                if awaited is not None and may_wait:
+                look = self._look(shard, batch)
+                if look.awaited is not None and may_wait:
                     self._await_recovery(by_shard)
                     may_wait = False
                     continue
-                for name, text in zip(batch, texts, strict=False):
-                    yield Reading.parse(name, text, now)
-                done += len(texts)
+                for name, text in zip(batch, look.texts, strict=False):
+                    yield Reading.parse(name, text, look.now)
+                done += len(look.texts)
 
     def _read_on(self, start: Reading) -> Reading:
         """With the rest of a lock that has more tickets than one call takes."""
@@ -155,11 +176,12 @@ class Listing:
             return start
         shard = self._topology.shard_for(start.name)
         records = {record.id: record for record in start.records}
-        page, allowance = start, 2 * start.size  # a busy queue could be followed for ever
+        page = start
+        allowance = 2 * start.size  # a busy queue could be followed for ever
         while not page.complete and allowance > 0:
             seen = [record.id.encode() for record in reversed(page.records)]
-            now, _, text = self._look(shard, [start.name], *seen)
-            page = Reading.parse(start.name, text, now)
+            look = self._look(shard, [start.name], seen=seen)
+            page = Reading.parse(start.name, look.texts[0], look.now)
             records.update((record.id, record) for record in page.records)
             allowance -= len(page.records)
         return replace(start, records=list(records.values()))
@@ -181,8 +203,9 @@ class Listing:
                 return found
         return dict.fromkeys(processes, False) | found
 
-    def _look(self, shard: Shard, names: Sequence[str], *seen: bytes) -> Any:
-        return try_twice(lambda: self._run(shard, scripts.INSPECT, names, *seen))
+    def _look(self, shard: Shard, names: Sequence[str] = (), seen: Sequence[bytes] = ()) -> _Look:
+        now, awaited, *texts = try_twice(lambda: self._run(shard, scripts.INSPECT, names, *seen))
+        return _Look(now, awaited, texts)
 
     def _run(self, shard: Shard, script: Script, names: Sequence[str], *args: bytes) -> Any:
         keys = [shard.prefix, *map(shard.key, names)]
@@ -209,7 +232,8 @@ def _scan(
     server: Server, command: tuple[Any, ...], pattern: bytes
 ) -> Iterator[tuple[list[bytes], bool]]:
     """Each page, and whether more follow."""
-    cursor, more = b"0", True
+    cursor = b"0"
+    more = True
     while more:
         cursor, page = server.command(*command, cursor, "MATCH", pattern, "COUNT", _SCAN_STEP)
         more = int(cursor) != 0

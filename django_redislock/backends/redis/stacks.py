@@ -29,30 +29,35 @@ FindRunner = Callable[[str], Callable[[], object] | None]
 
 def ask_for_stack(server: Server, key_prefix: str, holder_id: str, timeout: float) -> Stack:
     give_up_at = monotonic() + timeout
-    channels, nonce = server.channels(key_prefix), secrets.token_hex(16).encode()
+    channels = server.channels(key_prefix)
+    nonce = secrets.token_hex(16).encode()
     process = to_bytes(holder_id.partition("-")[0])
     with contextlib.closing(server.connect()) as connection:
         subscriber = Subscriber(connection, channels + STACK_REQUEST + nonce)
         request = b"%b%b %b" % (STACK_REQUEST, to_bytes(holder_id), nonce)
-        heard = server.command("PUBLISH", channels + process, request)
-        while heard and (left := give_up_at - monotonic()) > 0:
+        listeners = server.command("PUBLISH", channels + process, request)
+        if not listeners:
+            return Stack("gone")
+        while (left := give_up_at - monotonic()) > 0:
             if text := subscriber.read(left):
                 return Stack.from_json(json.loads(text))
-    return Stack("silent" if heard else "gone")
+    return Stack("silent")
 
 
 def answer_stack_request(
     server: Server, channels: bytes, find_runner: FindRunner, text: bytes
 ) -> None:
     """On another thread, so that the listener misses no offer meanwhile."""
-    if not (request := _REQUEST.fullmatch(text)):
+    request = _REQUEST.fullmatch(text)
+    if not request:
         return
+    ticket_id, nonce = request.groups()
 
     def answer() -> None:
-        runner = find_runner(request[1].decode())
+        runner = find_runner(ticket_id.decode())
         stack = stack_of(runner()) if runner else Stack("released")
         with contextlib.suppress(LockUnavailable):
-            channel = channels + STACK_REQUEST + request[2]
+            channel = channels + STACK_REQUEST + nonce
             server.command("PUBLISH", channel, json.dumps(stack.as_json()))
 
     with contextlib.suppress(RuntimeError):  # no thread to be had

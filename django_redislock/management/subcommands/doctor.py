@@ -38,8 +38,10 @@ def handle(command: BaseCommand, options: Namespace) -> None:
         findings.append(_try_a_lock(_unused_name(keeps, backend.config), options.using))
         command.stdout.write(style.SQL_TABLE(title))
         for level, subject, text in findings:
-            command.stdout.write(f"  {styles[level](f'{level.value:8}')} {subject:9} {text}")
-            failures += level is Level.FAILED
+            verdict = styles[level](f"{level.value:8}")
+            command.stdout.write(f"  {verdict} {subject:9} {text}")
+            if level is Level.FAILED:
+                failures += 1
     if failures:
         raise CommandError(f"Checks that failed: {failures}.")
 

@@ -40,10 +40,7 @@ def handle(command: BaseCommand, options: Namespace) -> None:
     if not locks:
         command.stdout.write("Nothing else is stuck." if foreign_keys_left else "Nothing is stuck.")
         return
-    for effect in display.effects_of_release(locks):
-        command.stdout.write(command.style.WARNING(effect))
-    if any(lock.foreign for lock in locks):
-        command.stdout.write(command.style.WARNING(display.foreign_key_warning()))
+    _warn(command, locks)
     if options.dry_run:
         command.stdout.write("This is a dry run, so nothing was released.")
         return
@@ -87,10 +84,18 @@ def _one_of_each_deadlock(locks: list[LockInfo]) -> list[LockInfo]:
     ]
 
 
+def _warn(command: BaseCommand, locks: list[LockInfo]) -> None:
+    for effect in display.effects_of_release(locks):
+        command.stdout.write(command.style.WARNING(effect))
+    if any(lock.foreign for lock in locks):
+        command.stdout.write(command.style.WARNING(display.foreign_key_warning()))
+
+
 def _confirm(locks: list[LockInfo]) -> None:
     count = sum(len(lock.holders) for lock in locks)
+    whom = "this holder" if count == 1 else f"these {count}"
     try:
-        answer = input(f"Release {'this holder' if count == 1 else f'these {count}'}? [y/N] ")
+        answer = input(f"Release {whom}? [y/N] ")
     except EOFError:
         raise CommandError("Nobody answered, so nothing was released. Use --noinput.") from None
     if answer.strip().lower() not in ("y", "yes"):
@@ -100,7 +105,8 @@ def _confirm(locks: list[LockInfo]) -> None:
 def _release(command: BaseCommand, lock: LockInfo) -> int:
     shown = [holder.id for holder in lock.holders]
     release = release_holders(lock.name, shown, using=lock.using, by=_operator())
-    name, freed = spell(lock.name), {one.id for one in release.freed}
+    name = spell(lock.name)
+    freed = {one.id for one in release.freed}
     for holder in lock.holders:
         who = display.who(holder)
         if holder.id in freed:
