@@ -15,7 +15,8 @@ import redis
 
 PERIOD = 2
 TICKS = 4
-STOCK, OURS = "celery.beat.PersistentScheduler", "django_redislock.beat.PersistentScheduler"
+STOCK = "celery.beat.PersistentScheduler"
+OURS = "django_redislock.beat.PersistentScheduler"
 TITLES = {STOCK: "Celery's scheduler", OURS: "Our scheduler"}
 _PATIENCE = 60
 
@@ -38,7 +39,8 @@ def main(redis_url: str) -> None:
 def _run_beats(redis_url: str, prefix: str) -> dict[str, list[float]]:
     """When each kind of scheduler sent its messages, in seconds from the start."""
     context = multiprocessing.get_context("spawn")
-    messages, start_line = context.Queue(), context.Barrier(5)
+    messages = context.Queue()
+    start_line = context.Barrier(5)
     sent: dict[str, list[float]] = {STOCK: [], OURS: []}
     with tempfile.TemporaryDirectory() as folder:
         shared = (redis_url, prefix, start_line, messages)

@@ -15,7 +15,8 @@ from redis.exceptions import LockNotOwnedError
 from django_redislock import LockLost, distributed_lock
 
 LEASE_SECONDS = 1
-THEIRS, OURS = "cache.lock()", "distributed_lock"
+THEIRS = "cache.lock()"
+OURS = "distributed_lock"
 
 
 def main() -> None:

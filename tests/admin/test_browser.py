@@ -137,6 +137,7 @@ def refresh_until(page, holds):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_from_login_to_release(visit, holder, take):
     holder("dead", ttl=600).kill()
     healthy, odd = take("healthy"), [take(name) for name in ODD_NAMES]
@@ -210,6 +211,7 @@ def test_going_back_never_moves_a_tick_to_another_lock(visit, take):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_each_way_back_leads_to_the_page_that_was_left(visit, take):
     for number in range(110):
         take(f"order:{number:03}", ttl=600)
@@ -253,6 +255,7 @@ def test_columns_sort(visit, take, threads):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_a_refresh_changes_the_rows_and_nothing_else(visit, take):
     for number in range(60):
         take(f"order:{number:02}", ttl=600)
@@ -478,6 +481,7 @@ def clean_up(name):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_aliases")
+@pytest.mark.versions
 def test_contention_leads_to_the_lock_and_its_history(visit, take):
     for name in ("nightly", "order:1", "order:2"):
         take(name, using="jobs")

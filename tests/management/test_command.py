@@ -70,7 +70,7 @@ def test_stuck_reports_exactly_the_four_kinds(deployment, settings, holder):
     }
 
 
-def test_the_bare_command_prints_a_table_with_stuck_locks_first(deployment, take):
+def test_the_bare_command_prints_a_table_with_stuck_locks_first(server, take):
     with distributed_lock("nightly", min_hold=600):
         pass
     for _ in range(7):
@@ -94,7 +94,7 @@ def test_the_bare_command_prints_a_table_with_stuck_locks_first(deployment, take
     assert rows[-1].strip() == "and 2 more"
 
 
-def test_json_has_the_documented_fields(deployment, take):
+def test_json_has_the_documented_fields(server, take):
     lease = take("a")
     on_key("b", "SET", "token", "EX", 100)
     ours, theirs = json.loads(redislock("--json"))
@@ -123,7 +123,7 @@ def test_filters_and_aliases(deployment, settings, take, holder):
 
 
 @pytest.mark.slow
-def test_check_exits_with_1_only_if_a_lock_is_stuck(deployment, take):
+def test_check_exits_with_1_only_if_a_lock_is_stuck(server, take):
     take("a")
     assert manage("list", "--check").returncode == 0
     set_foreign_keys("b")
@@ -177,7 +177,7 @@ def test_odd_names_are_shown_as_text_and_can_be_released(any_backend, take, name
 
 
 @pytest.mark.slow
-def test_release_shows_and_asks_first(deployment, holder):
+def test_release_shows_and_asks_first(server, holder):
     child = holder("a")
     assert "dry run" in redislock("release", "a", "--dry-run")
     for answer in ("n\n", ""):
@@ -192,7 +192,7 @@ def test_release_shows_and_asks_first(deployment, holder):
     assert child.recv() == "lost"
 
 
-def test_release_spares_a_holder_that_came_while_it_asked(deployment, holder, monkeypatch):
+def test_release_spares_a_holder_that_came_while_it_asked(server, holder, monkeypatch):
     children = [holder("a")]
 
     def answer_slowly(prompt):
@@ -289,6 +289,7 @@ def test_mistakes_are_explained(words, message):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_a_bad_option_gives_one_line():
     result = manage("list", "--bad\noption")
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)

@@ -225,7 +225,7 @@ def test_a_garbled_request_is_ignored(server, take):
 
 
 @pytest.mark.django_db
-def test_the_admin_asks_only_for_those_who_may_release(deployment, client, spawn):
+def test_the_admin_asks_only_for_those_who_may_release(server, client, spawn):
     child = spawn(check_out)
     child.recv()
     query = {"name": "a", "holder": get_lock("a").holders[0].id}
