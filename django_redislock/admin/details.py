@@ -103,7 +103,7 @@ class StackView(LockPage):
         except LockError as error:
             context["problems"] = [error]
         title = _("Where is the holder of %s?") % shorten(name)
-        return self.render("stack", title, alias=printable(using), **context)
+        return self.render("stack", title, **context)
 
 
 def _about_stack(lock: LockInfo | None, holder_id: str | None) -> dict[str, Any]:

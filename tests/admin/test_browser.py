@@ -452,7 +452,6 @@ def test_the_chosen_alias_is_kept_from_page_to_page(visit, take):
         follow(page, "cart")
         press(page, "Show its stack")
         assert chosen(page) == "default"
-        assert "Alias: default" in page.inner_text("#content-main")
         back_to_the_list(page)
         assert chosen(page) == "All"  # to look at one lock is not to choose its alias
 
@@ -481,7 +480,6 @@ def clean_up(name):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_aliases")
-@pytest.mark.versions
 def test_contention_leads_to_the_lock_and_its_history(visit, take):
     for name in ("nightly", "order:1", "order:2"):
         take(name, using="jobs")
@@ -511,6 +509,7 @@ def test_contention_leads_to_the_lock_and_its_history(visit, take):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_aliases")
+@pytest.mark.versions
 def test_a_storm_of_thirty_hours_ago_is_found_by_period_and_search(visit):
     record_a_storm("order:7", hours_ago=30, using="jobs")
     record_a_storm("nightly", hours_ago=2, using="default")
