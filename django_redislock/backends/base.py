@@ -121,8 +121,11 @@ class BaseBackend(ABC):
         """Like `exchange`, but None unless it can be done now without blocking."""
         return None
 
-    def post(self, request: Request) -> None:  # noqa: B027
-        """Send a request if that can be done without waiting, and ignore its reply."""
+    def post(self, shard: Shard, make_requests: Callable[[], Sequence[Request]]) -> None:  # noqa: B027
+        """If requests can be sent without waiting, make and send them, and ignore the replies."""
+
+    def note_no_tickets(self) -> None:  # noqa: B027
+        """A reply has left the process without tickets, and it may be frozen next. Never blocks."""
 
     def report_expiries(self) -> None:  # noqa: B027
         """Tell the history of each lease that has run out, and that nobody has noticed yet."""

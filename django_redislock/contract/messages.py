@@ -3,9 +3,14 @@
 The core sends *requests*. Each has an *intent* for each of its tickets, which says how the store
 should have that ticket. The backend gives an *outcome* for each request: a reply with verdicts, or
 an error that says whether the request may have taken effect. A backend may also pass *messages* to
-its observer. They only speed things up, as the keeper's requests find out all the same things.
+its observer.
 
-Times are by the process's monotonic clock.
+Most messages only speed things up, as the keeper's requests find out the same things. Those of a
+roll call are different. A process takes their absence as proof that nobody was granted its lock
+(the subscription rule, in `core/epoch.py`). So a backend must close a `Subscription` as soon as a
+message may have been missed.
+
+Times are by the clock in `utils/clock.py`.
 """
 
 from __future__ import annotations
@@ -59,7 +64,9 @@ class Intent:
     id: str
     name: str
     terms: Terms
-    state: str  # waiting, holding, resting or leaving
+    # Waiting, holding, resting or leaving. Or expiring: a holder's lease, and its ttl, shrink to
+    # `lease`. No other intent shortens a holder's lease, and this one extends or puts back nothing.
+    state: str
     lease: float = 0  # seconds from now
     fence: int = 0
     age: float = 0  # seconds since its grant
@@ -133,6 +140,8 @@ Verdict = Literal[
     "recovering",
     # The server may have just lost its data, so the backend did not send the request.
     "paused",
+    # The request overtook its process's subscription, so it did nothing, and must be sent again.
+    "early",
     # The store had more ended tickets to remove than one request may, so it must be sent again.
     # An intent in a renewal can get this verdict too.
     "again",
@@ -157,6 +166,7 @@ Verdict = Literal[
 
 
 PAUSED: tuple[Verdict] = ("paused",)
+EARLY: tuple[Verdict] = ("early",)
 
 
 @dataclass(slots=True)
@@ -221,7 +231,12 @@ class Message(NamedTuple):
 
 
 class Observer(Protocol):
-    process: str  # what the ids of its tickets start with
+    @property
+    def process(self) -> str:
+        """What the ids of its tickets start with."""
+
+    def draw_new_process_id(self) -> None:
+        """The process may be one of several copies of a snapshot. With tickets, it keeps its id."""
 
     def hear(self, message: Message) -> None:
         """Called on the backend's threads. It never blocks for long."""

@@ -13,10 +13,19 @@ import collections
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
-from ..contract.messages import GRACE, TIMEOUT, Moving, Reply, Slow, Unacknowledged, Unreachable
+from ..contract.messages import (
+    GRACE,
+    OFFER_LEASE,
+    TIMEOUT,
+    Moving,
+    Reply,
+    Slow,
+    Unacknowledged,
+    Unreachable,
+)
 from ..exceptions import LockBusy, LockLost, LockUnavailable
 from .keeper import Keeper, timeout_for
 from .ports import Port
@@ -26,6 +35,7 @@ from .ticket import (
     ENDING,
     HOLDING,
     MISSING,
+    OFFERED,
     RELEASED_IN_DOUBT,
     RENEWALS_PER_LEASE,
     TO_PARK,
@@ -57,7 +67,10 @@ async def take(
     `adopts` has, for each ticket, the id and the proof of one that it takes over.
     Without `rides_out_outages`, a store that fails twice is an error even if there is time left.
     """
-    keeper.start()
+    try:
+        keeper.start()
+    except LockUnavailable as error:
+        raise LockUnavailable(str(error), name=tickets[0].name) from error.__cause__
     if len(tickets) == 1:
         fresh = tickets if tickets[0].state in UNGRANTED else ()
     else:
@@ -89,6 +102,13 @@ def _batches(tickets: Sequence[Ticket]) -> list[list[Ticket]]:
     """Neighbours in one shard. Taking them together keeps the order that rules out deadlock."""
     runs = (list(run) for _, run in itertools.groupby(tickets, attrgetter("tracker")))
     return [run[start : start + BATCH] for run in runs for start in range(0, len(run), BATCH)]
+
+
+def _batches_by_shard(tickets: Sequence[Ticket]) -> list[list[Ticket]]:
+    by_shard = collections.defaultdict(list)
+    for ticket in tickets:
+        by_shard[ticket.tracker].append(ticket)
+    return [batch for some in by_shard.values() for batch in _batches(some)]
 
 
 async def _acquire(
@@ -175,18 +195,20 @@ def _pause_before_asking_again(reply: Reply, ticket: Ticket, left: float) -> flo
 
 
 def _accept_offer(keeper: Keeper, ticket: Ticket) -> bool:
-    with keeper.mutex:
-        now = keeper.clock()
-        if not ticket.accept_offer(now):
-            return False
-        keeper.table.file(ticket)
-        # So that the whole lease is ours even if the work stalls the process at once.
-        short = ticket.kept_until < ticket.deadline
-        requests = keeper.table.requests_for(now, (ticket,)) if short else ()
-    for request in requests:
-        keeper.backend.post(request)
-    keeper.wake(ticket.due_at())
-    return True
+    """Start work on a message alone. If this is False, the caller asks instead.
+
+    An offer's lease is short, and the work may stall the process at once. So an offer is accepted
+    only if the claim to the whole lease can be sent first.
+    """
+    if ticket.state != OFFERED:
+        return False
+    if ticket.ttl > OFFER_LEASE:
+        keeper.backend.post(ticket.tracker.shard, lambda: keeper.accept_offer(ticket))
+    else:
+        keeper.accept_offer(ticket)
+    if ticket.fence:
+        keeper.wake(ticket.due_at())
+    return bool(ticket.fence)
 
 
 async def confirm(keeper: Keeper, ticket: Ticket, port: Port) -> None:
@@ -257,6 +279,23 @@ async def finish(
             await _await_other_try(keeper, ticket, port)
 
 
+async def cut_short(keeper: Keeper, tickets: Sequence[Ticket], seconds: float, port: Port) -> None:
+    """Count holders as lost, and have the store end their leases within so long. It never fails.
+
+    It is for work that can't be stopped, and so must not be released, as the process exits.
+    """
+    holders = [ticket for ticket in tickets if ticket.state == HOLDING]
+    keeper.lose(holders)
+    for batch in _batches_by_shard(holders):
+        request = keeper.table.expiry(keeper.clock(), batch, seconds)
+        for _ in range(_TRIES):
+            [outcome] = await port.exchange(keeper.backend, (request,))
+            if isinstance(outcome, Reply | Slow):
+                break
+        if not isinstance(outcome, Reply):
+            return
+
+
 async def _await_other_try(keeper: Keeper, ticket: Ticket, port: Port) -> None:
     """Ours found the ticket gone. The keeper's may have overtaken it, or the lock was lost."""
     until = keeper.clock() + 2 * TIMEOUT  # a try that has reached the store is over by then
@@ -286,12 +325,7 @@ async def _report(
     keeper: Keeper, tickets: list[Ticket], timeout: float, port: Port
 ) -> tuple[bool, LockUnavailable | None]:
     """Send what the tickets need, up to the first failure. Returns whether anything was sent."""
-    runs: Iterable[Sequence[Ticket]] = (tickets,)
-    if len(tickets) > 1:
-        by_shard = collections.defaultdict(list)
-        for ticket in tickets:
-            by_shard[ticket.tracker].append(ticket)
-        runs = [batch for some in by_shard.values() for batch in _batches(some)]
+    runs = _batches_by_shard(tickets) if len(tickets) > 1 else [tickets]
     sent, failure = False, None
     for run in runs:
         with keeper.mutex:

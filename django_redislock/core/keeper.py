@@ -38,7 +38,7 @@ from ..exceptions import LockUnavailable
 from ..utils.backoff import backoff
 from ..utils.threads import Mutex, report_soon
 from .ports import Driver, Port
-from .schedule import Schedule
+from .schedule import Schedule, Urgency
 from .table import BATCH, TicketTable
 from .ticket import CHECK_IN_EVERY, HOLDING, RELEASED_SURE, RESTING, Ticket
 
@@ -70,9 +70,8 @@ class Keeper:
         chance: random.Random,
     ) -> None:
         self.backend = backend
-        self.process = process
         self.clock = clock
-        self.table = TicketTable(process)
+        self.table = TicketTable(process, driver.draw_id)
         # Guards the table, and is never held during I/O. Reentrant, for finalizers.
         self.mutex = Mutex(threading.RLock())
         self.stopped = False
@@ -83,6 +82,15 @@ class Keeper:
         self._servers: dict[Hashable, _Server] = collections.defaultdict(_Server)
         self._dropped: collections.deque[tuple[Ticket, bool]] = collections.deque()
         self.start = driver.once(self._run)
+
+    @property
+    def process(self) -> str:
+        return self.table.process
+
+    def draw_new_process_id(self) -> None:
+        with self.mutex:
+            if not self.table.tickets:
+                self.table.process = self._driver.draw_id()
 
     def hear(self, message: Message) -> None:
         with self.mutex:
@@ -102,8 +110,8 @@ class Keeper:
         self.wake()
 
     def is_idle(self) -> bool:
-        with self.mutex:
-            return all(schedule.is_idle() for schedule in list(self.table.schedules.values()))
+        """It takes no mutex, since the backend asks while it holds one of its own."""
+        return all(schedule.is_idle() for schedule in list(self.table.schedules.values()))
 
     def runner_of(self, ticket_id: str) -> Callable[[], object] | None:
         if not (ticket := self.table.tickets.get(ticket_id)):
@@ -125,11 +133,11 @@ class Keeper:
             ticket.finish()
             self.table.file(ticket)
 
-    def mark_finishing(self, tickets: Iterable[Ticket]) -> None:
-        """Their work has committed. The store learns of that with the next renewal."""
+    def mark_finishing(self, tickets: Iterable[Ticket], finishing: bool = True) -> None:
+        """Whether their work has committed. The store learns of that with the next renewal."""
         with self.mutex:
             for ticket in tickets:
-                ticket.mark_finishing()
+                ticket.mark_finishing(finishing)
 
     def release(
         self,
@@ -155,6 +163,16 @@ class Keeper:
                     released.append(hold.release(now))
         return released
 
+    def accept_offer(self, ticket: Ticket) -> list[Request]:
+        """Make it a holder if its offer is good. Returns the claim to its whole lease, if due."""
+        with self.mutex:
+            now = self.clock()
+            if not ticket.accept_offer(now):
+                return []
+            self.table.file(ticket)
+            has_whole_lease = ticket.kept_until >= ticket.deadline
+            return [] if has_whole_lease else self.table.requests_for(now, (ticket,))
+
     def apply(self, request: Request, outcome: Outcome) -> None:
         table = self.table
         with self.mutex:
@@ -162,8 +180,11 @@ class Keeper:
             if type(outcome) is Reply and outcome.epoch:
                 self._report_epoch(request.shard, outcome.epoch)
             table.apply(self.clock(), request, outcome)
-        if table.revision != revision:
+        # The reply to a caller may be the last thing that a roll call's answer was waiting for.
+        if table.revision != revision or table.schedules[request.shard].tracker.owes_answer:
             self.wake()
+        if not table.tickets:
+            self.backend.note_no_tickets()
 
     def _report_epoch(self, shard: Shard, epoch: Epoch) -> None:
         if epoch.previous or self.table.schedules[shard].tracker.last_id not in (0, epoch.id):
@@ -264,13 +285,21 @@ class Keeper:
 
     def _gather(self, now: float, schedules: list[Schedule]) -> tuple[list[Request], list[Ticket]]:
         """The requests that are due, and those of their tickets whose work ended while sure."""
+        schedules = sorted(schedules, key=attrgetter("served_at"))
+        due: dict[Schedule, list[Ticket]] = {schedule: [] for schedule in schedules}
+        for schedule in schedules:
+            self.table.review(now, schedule)
+        room = _TICKETS_PER_EXCHANGE
+        for urgency in Urgency:  # so that one shard's waiters give way to another's holders too
+            if urgency is Urgency.CHECK_IN:  # a few always go, however many locks are put back
+                room = max(room, BATCH)
+            for schedule in schedules:
+                tickets = schedule.take_due(now, urgency, most=room)
+                due[schedule] += tickets
+                room -= len(tickets)
         requests: list[Request] = []
         released: list[Ticket] = []
-        room = _TICKETS_PER_EXCHANGE
-        for schedule in sorted(schedules, key=attrgetter("served_at")):
-            self.table.review(now, schedule)
-            tickets = schedule.take_due(now, room)
-            room -= len(tickets)
+        for schedule, tickets in due.items():
             released += [ticket for ticket in tickets if ticket.state in RELEASED_SURE]
             requests += self.table.requests_for(now, tickets)
             if now >= schedule.heartbeat_at():

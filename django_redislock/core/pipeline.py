@@ -48,9 +48,21 @@ class _Pipeline:
 
     def send(self, requests: Sequence[Request], timeout: float) -> Awaitable[list[Outcome]]:
         backend = self._backend
-        return backend.exchange_on_loop(requests, timeout) or in_thread(
-            threads.exchange_soon, lambda: run_blocking(backend.exchange(requests, timeout))
-        )
+        if on_loop := backend.exchange_on_loop(requests, timeout):
+            return on_loop
+        return self._send_from_a_thread(requests, timeout)
+
+    async def _send_from_a_thread(
+        self, requests: Sequence[Request], timeout: float
+    ) -> list[Outcome]:
+        def exchange() -> list[Outcome]:
+            return run_blocking(self._backend.exchange(requests, timeout))
+
+        try:
+            outcomes: list[Outcome] = await in_thread(threads.exchange_soon, exchange)
+        except threads.NoThread as error:
+            outcomes = [error] * len(requests)
+        return outcomes
 
     def send_soon(
         self, requests: Sequence[Request], loop: asyncio.AbstractEventLoop

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
+import os
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
@@ -56,9 +57,15 @@ class Driver(Protocol):
     def alarm(self) -> Alarm: ...
 
     def once(self, run: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], None]:
-        """Returns a function whose first call starts `run` in the background."""
+        """Returns a function whose first call starts `run` in the background.
+
+        That raises `LockUnavailable`, unless both `run` and `spawn` have what they need.
+        """
 
     def spawn(self, job: Job) -> None: ...
+
+    def draw_id(self) -> str:
+        """One that no other process draws, even if it is a copy of this one."""
 
 
 class _BlockingAlarm:
@@ -93,10 +100,21 @@ class ThreadDriver:
         return _BlockingAlarm()
 
     def once(self, run: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], None]:
-        return threads.Daemon("keeper", lambda: run_blocking(run())).start
+        keeper = threads.Daemon("keeper", lambda: run_blocking(run()))
+
+        def start() -> None:
+            if not keeper.is_started:
+                threads.secure_renewals()
+                keeper.start()
+
+        return start
 
     def spawn(self, job: Job) -> None:
         threads.renew_soon(lambda: run_blocking(job(BLOCKING)))
+
+    def draw_id(self) -> str:
+        # From the system each time: a snapshot of this process would copy a counter or a seed.
+        return os.urandom(8).hex()
 
 
 class _LoopAlarm:

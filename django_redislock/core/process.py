@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import random
-import secrets
 import threading
 import time
 
@@ -24,7 +23,8 @@ def keeper_of(backend: BaseBackend) -> Keeper:
     """A backend belongs to one process, so a forked child gets ids and tickets of its own."""
     if isinstance(keeper := backend.observer, Keeper):
         return keeper
-    keeper = Keeper(backend, secrets.token_hex(10), monotonic, ThreadDriver(), random.Random())
+    driver = ThreadDriver()
+    keeper = Keeper(backend, driver.draw_id(), monotonic, driver, random.Random())
     if backend.attach(keeper):
         _keepers[:] = [*(other for other in _keepers if not other.stopped), keeper]
     return keeper_of(backend)

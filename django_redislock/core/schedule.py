@@ -3,22 +3,32 @@
 A process may have a million tickets, and most locks are freed within milliseconds. So an event
 only notes that its ticket has changed, and nothing walks all the tickets while a session lasts.
 The keeper later gives a timer to those that are still there, a bounded number at a time. When a
-ticket's time comes, it joins the queue of those that need a request.
+ticket's time comes, it joins a queue of those that need a request. There is one queue for each
+`Urgency`, so that no crowd of waiters delays a holder.
 
 This module has no clock, no I/O and no mutex.
 """
 
 from __future__ import annotations
 
+import enum
 import heapq
 import math
 from collections import OrderedDict
 
 from .epoch import HEARTBEAT_EVERY, EpochTracker
-from .ticket import OVER, Ticket
+from .ticket import OVER, WITH_A_GRANT, Ticket
 
 _PROBE_EVERY = 0.1  # after a failure, unless the keeper backs off: callers wait for one to succeed
 STEPS = 2000  # tickets that one call looks at, since callers wait for the mutex meanwhile
+
+
+class Urgency(enum.Enum):
+    """What a ticket's request is for, in the order in which they are sent."""
+
+    RENEWAL = enum.auto()  # its lease is running out, or its release has yet to reach the store
+    CONFIRMATION = enum.auto()  # it has time, but its session has ended
+    CHECK_IN = enum.auto()  # it has no grant, so at worst it loses its place in line
 
 
 class Schedule:
@@ -31,7 +41,10 @@ class Schedule:
         self.served_at = -math.inf
         self.heartbeat_sent_at = -math.inf
         self._changes = 0  # the tracker's count, when all tickets were last marked as changed
-        self._due: OrderedDict[str, Ticket] = OrderedDict()
+        self._due: dict[str, Urgency] = {}  # the queue in which each ticket stands, if any
+        self._queues: dict[Urgency, OrderedDict[str, Ticket]] = {
+            urgency: OrderedDict() for urgency in Urgency
+        }
         self._behind: set[str] = set()
         self._timers: dict[str, float] = {}
         self._heap: list[tuple[float, str]] = []  # an entry counts only if it is in `_timers`
@@ -40,7 +53,9 @@ class Schedule:
         """False if it was not here."""
         id_ = ticket.id
         self.changed.pop(id_, None)
-        self._due.pop(id_, None)
+        if urgency := self._due.get(id_):
+            self._queues[urgency].pop(id_, None)
+            del self._due[id_]
         self._behind.discard(id_)
         self._timers.pop(id_, None)
         return self.tickets.pop(id_, None) is not None
@@ -84,14 +99,24 @@ class Schedule:
             self._behind.add(id_)
         else:
             self._behind.discard(id_)
-        if due_at <= now or ticket.is_unconfirmed():
-            self._due[id_] = ticket
-        if due_at <= now:  # it goes before those that have time, and only need confirming
-            self._due.move_to_end(id_, last=False)
+        has_grant = ticket.state in WITH_A_GRANT
+        if due_at <= now:
+            self._queue(ticket, Urgency.RENEWAL if has_grant else Urgency.CHECK_IN)
             due_at = math.inf
+        elif ticket.is_unconfirmed():
+            self._queue(ticket, Urgency.CONFIRMATION if has_grant else Urgency.CHECK_IN)
         if (at := min(due_at, over_at)) < self._timers.get(id_, math.inf):
             self._timers[id_] = at
             heapq.heappush(self._heap, (at, id_))
+
+    def _queue(self, ticket: Ticket, urgency: Urgency) -> None:
+        """One that stands in that queue already keeps its place."""
+        id_ = ticket.id
+        before = self._due.get(id_, urgency)
+        if before is not urgency:
+            self._queues[before].pop(id_, None)
+        self._due[id_] = urgency
+        self._queues[urgency][id_] = ticket
 
     def review_at(self) -> float:
         """When `review` next has work, unless a ticket changes before that."""
@@ -106,13 +131,16 @@ class Schedule:
     def _has_due(self) -> bool:
         """Once the epoch is known to have changed, no ticket's request could take effect."""
         tracker = self.tracker
-        return bool(self._due) and not (tracker.wants_heartbeat and not tracker.epoch.id)
+        epoch_has_changed = tracker.wants_heartbeat and not tracker.epoch.id
+        return any(self._queues.values()) and not epoch_has_changed
 
-    def take_due(self, now: float, most: int) -> list[Ticket]:
+    def take_due(self, now: float, urgency: Urgency, most: int) -> list[Ticket]:
         """They come due again only when they, or what is known of the epoch, have changed."""
         tickets: list[Ticket] = []
-        while len(tickets) < most and self._has_due():
-            _, ticket = self._due.popitem(last=False)
+        queue = self._queues[urgency]
+        while queue and len(tickets) < most and self._has_due():
+            id_, ticket = queue.popitem(last=False)
+            self._due.pop(id_, None)
             # One that was released since it came due is its caller's to report.
             if ticket.is_unconfirmed() or ticket.due_at() <= now:
                 tickets.append(ticket)

@@ -9,9 +9,10 @@ This module has no clock, no I/O and no mutex. The keeper brings those.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..contract.messages import (
+    EARLY,
     PAUSED,
     Down,
     Intent,
@@ -37,14 +38,14 @@ _PAUSE_WHILE_MOVING = 0.1
 
 
 class TicketTable:
-    def __init__(self, process: str) -> None:
+    def __init__(self, process: str, draw_id: Callable[[], str]) -> None:
+        self.process = process  # what the ids of new tickets start with
         self.schedules: dict[Shard, Schedule] = {}
         self.tickets: dict[str, Ticket] = {}  # those that need the keeper or a message
         # Counts all that changes a holder's fence or makes it less sure, but time. It is read
         # without the mutex, so it moves on only after the change.
         self.revision = 0
-        self._process = process
-        self._serials = itertools.count(1)
+        self._draw_id = draw_id
         self._sequences = itertools.count(1)
 
     def schedule_of(self, shard: Shard) -> Schedule:
@@ -56,7 +57,7 @@ class TicketTable:
         self, name: str, terms: Terms, shard: Shard, owner: FindOwner, runner: int = 0
     ) -> Ticket:
         """Needs no mutex. `runner` is the thread or task that asks, for operators to see."""
-        id_ = f"{self._process}-{next(self._serials)}-{runner:x}"
+        id_ = f"{self.process}-{self._draw_id()}-{runner:x}"
         ttl = min(terms.ttl, terms.max_hold) if terms.max_hold else terms.ttl
         tracker = (self.schedules.get(shard) or self.schedule_of(shard)).tracker
         return Ticket(id_, name, terms, ttl, tracker, tracker.session, owner)
@@ -121,6 +122,15 @@ class TicketTable:
                 del filling[kind]
         return requests
 
+    def expiry(self, now: float, tickets: Sequence[Ticket], lease: float) -> Request:
+        """For the store to end them soon. They are lost whatever it says, so ignore its reply."""
+        tracker = tickets[0].tracker
+        intents = [
+            Intent(ticket.id, ticket.name, ticket.terms, "expiring", lease, ticket.reported_fence)
+            for ticket in tickets
+        ]
+        return Request("renew", tracker.shard, tracker.epoch, intents, next(self._sequences), now)
+
     def heartbeat(self, now: float, schedule: Schedule) -> Request:
         """A renewal of nothing. It checks the epoch and the holders, and answers a roll call."""
         tracker, schedule.heartbeat_sent_at = schedule.tracker, now
@@ -139,7 +149,7 @@ class TicketTable:
         changes = tracker.changes
         if not isinstance(outcome, Reply):
             self._apply_failure(now, schedule, request, outcome)
-        elif outcome.epoch or outcome.verdicts == PAUSED:
+        elif outcome.epoch or outcome.verdicts in (PAUSED, EARLY):
             for ticket, intent in _pairs(request):
                 ticket.answered(intent, request.kind == "ask", took_effect=False)
                 ticket.ending_returned(intent, may_have_ended=False)

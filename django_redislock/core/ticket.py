@@ -74,7 +74,7 @@ RELEASED_SURE = frozenset({PARKING, LEAVING})
 RELEASED_IN_DOUBT = frozenset({PARKING_IN_DOUBT, LEAVING_IN_DOUBT})
 OVER = frozenset({LOST, MISSING, ENDED, ENDED_LOST})  # it needs no request
 _AFTER_A_LOSS = frozenset({LOST, LEAVING_LOST, ENDED_LOST})
-_WITH_A_GRANT = RELEASED_SURE | RELEASED_IN_DOUBT | {HOLDING, RESTING}
+WITH_A_GRANT = RELEASED_SURE | RELEASED_IN_DOUBT | {HOLDING, RESTING}
 
 RENEWALS_PER_LEASE = 3
 CHECK_IN_EVERY = 0.25  # for waiters, and for releases that their callers have left undone
@@ -159,7 +159,7 @@ class Ticket:
 
     def is_behind(self) -> bool:
         """Whether it has a grant that the present epoch has not confirmed."""
-        return self.state in _WITH_A_GRANT and self.session.epoch.id != self.tracker.epoch.id
+        return self.state in WITH_A_GRANT and self.session.epoch.id != self.tracker.epoch.id
 
     def is_unconfirmed(self) -> bool:
         """Whether it relies on a session that has ended, so that a request should not wait."""
@@ -416,10 +416,9 @@ class Ticket:
         if self.state == HOLDING and fence > self.fence:
             self.wanted_fence = fence
 
-    def mark_finishing(self) -> None:
-        """Its work has committed. The store learns of that with the next renewal."""
+    def mark_finishing(self, finishing: bool = True) -> None:
         if self.state == HOLDING:
-            self.terms = self.terms._replace(finishing=True)
+            self.terms = self.terms._replace(finishing=finishing)
 
     def stop_renewing(self) -> None:
         self.ends_at = min(self.ends_at, self.deadline)

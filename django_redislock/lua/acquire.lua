@@ -4,7 +4,9 @@
 --   ARGV[3]    'queue', 'try', 'check' to try and ask whether the holder is alive,
 --              or "<ticket> <proof>" to take over a lock that is in transit
 --   ARGV[4..]  each lock's ticket (see parse_intent)
+--   then       if the caller's SUBSCRIBE may still be on its way, a channel that only that joins
 -- Returns the fence if granted, the news of another epoch (see enter_epoch), or one of:
+--   'early'            that channel has no subscriber yet, and nothing was done
 --   'queued'
 --   'recovering <who>' queued during a roll call, even if the caller only tries. See awaited.
 --   'again'            queued, and more ended tickets must be removed before it can be granted
@@ -14,6 +16,12 @@
 --   'unsent'           the lock that is to be taken over has not been let go yet, or
 --                      another caller's adoption of it is still provisional
 --   'gone'             there is nothing to take over, or the caller has left already
+
+-- A roll call must count a holder from the moment of its grant.
+local joined = ARGV[#KEYS + 3]
+if joined and (redis.pcall('PUBSUB', 'NUMSUB', joined)[2] or 0) == 0 then
+  return 'early'
+end
 
 -- The short cut needs it too, so it can't use the shared count_subscribers and process_of.
 local function refusal(holder_id, description)

@@ -1,5 +1,5 @@
 -- Bring a batch of tickets up to date: renew holders and waiters, put back those that
--- Redis has forgotten, and let those rest that ask to.
+-- Redis has forgotten, and let those rest or expire that ask to.
 --   KEYS[2..]  each ticket's lock key
 --   ARGV[3]    "<seen fence> <answer>": see enter_epoch, and 1 to answer the roll call
 --   ARGV[4..]  the tickets (see parse_intent)
@@ -103,6 +103,14 @@ local function renew_holder(lock, intent, ticket)
   return true
 end
 
+-- Its process is exiting with the work still running, so it must end as a dead holder does.
+local function cut_short(lock, intent, ticket)
+  if ticket and ticket.state == 'holding' and now + intent.ttl < ticket.expires then
+    ticket.ttl = intent.ttl
+    hold_until(lock, ticket, now + intent.ttl)
+  end
+end
+
 local function missing_holders()
   local missing = {}
   for i = 4, #ARGV do
@@ -136,7 +144,9 @@ local stands, restoring = {}, false
 for i = 2, #KEYS do
   local lock, intent = lock_at(KEYS[i]), intents[i]
   local ticket = own_ticket(lock, intent.id)
-  if intent.state ~= 'waiting' then
+  if intent.state == 'expiring' then
+    cut_short(lock, intent, ticket)
+  elseif intent.state ~= 'waiting' then
     stands[i] = renew_holder(lock, intent, ticket)
     restoring = restoring or intent.restore and stands[i]
   elseif ticket and ticket.state == 'waiting' then

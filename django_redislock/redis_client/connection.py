@@ -39,6 +39,7 @@ class Connection:
         self._raw = raw
         self._stream: Stream | None = None
         self._unread = 0  # replies that nobody wants
+        self._awaits_replies = False  # it stays so if a call is cancelled or interrupted
         self._posted: set[bytes] = set()  # scripts that the server is known to have
 
     def open(self) -> None:
@@ -59,6 +60,11 @@ class Connection:
         self.is_open = False
         _disconnect(self._raw, self._stream)
 
+    @property
+    def survives_interruption(self) -> bool:
+        """Whether the next call can find its own replies, after whatever was cut short."""
+        return self.is_open and self._stream is not None and not self._stream.is_sending
+
     def run(self, command: Command, timeout: float = TIMEOUT) -> Any:
         [result] = run_blocking(self.call([command], timeout))
         if isinstance(result, LockUnavailable):
@@ -70,11 +76,14 @@ class Connection:
         if command[1] not in self._posted:  # nobody would hear that the server lacks it
             self._posted.add(command[1])
             command = _with_source(command)
+        was_interrupted = self._awaits_replies
+        self._awaits_replies = True  # until its reply is counted
         try:
             self.send([command])
         except _FAILURES as error:
             raise errors.sort(error, self.address, command) from error
         self._unread += 1
+        self._awaits_replies = was_interrupted
 
     def send(self, commands: Sequence[Command]) -> None:
         if self._stream:
@@ -89,19 +98,25 @@ class Connection:
         return self._raw.read_response(push_request=True) if self._raw.can_read(seconds) else None
 
     async def call(self, commands: Sequence[Command], timeout: float) -> list[Any]:
-        count = self._unread + len(commands)
+        was_interrupted = self._awaits_replies
+        self._awaits_replies = True
+        unread = 0 if was_interrupted else self._unread
+        self._unread = 0
+        count = unread + len(commands)
         if timeout > self.timeout:
             timeout = self.timeout
         try:
             if self._stream:
-                request = resp.pack(commands)
-                results = await self._stream.call(request, count, timeout, self.on_loop)
+                results = await self._stream.call(
+                    resp.pack(commands), count, timeout, self.on_loop, catch_up=was_interrupted
+                )
             else:
                 results = self._call_without_socket(commands, count)
         except _FAILURES as error:
             raise errors.sort(error, self.address, commands[0]) from error
-        if self._unread:
-            results, self._unread = results[self._unread :], 0
+        self._awaits_replies = False
+        if unread:
+            del results[:unread]
         for result in results:
             if isinstance(result, Exception):
                 results = await self._resend_unknown_scripts(commands, results, timeout)

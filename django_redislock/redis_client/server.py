@@ -20,6 +20,7 @@ T = TypeVar("T")
 _OUR_OPTIONS: dict[str, Any] = {
     "decode_responses": False,
     "health_check_interval": 0,
+    "protocol": 2,  # we need nothing of RESP3, and asking for it takes a round trip
     # Only the protocol knows which requests can be sent twice, and what that means.
     "retry": None,
     "retry_on_error": [],

@@ -17,14 +17,17 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import os
 import socket
 import ssl
 import struct
+import threading
 from typing import Any
 
 import redis
 
 from ..utils.coroutines import settle
+from ..utils.threads import Mutex
 from . import resp
 
 _CHUNK = 65536
@@ -54,6 +57,9 @@ class Stream:
         self._timeout = sock.gettimeout()
         self._watches_due = 0
         self._pushed = b""  # to a subscription, and not yet handed on
+        self.is_sending = False  # it stays so if half a request may have gone out
+        # One thread may send while another listens, and TLS can't do both at once.
+        self._mutex = Mutex(threading.RLock())
 
     def detach_if_closed(self) -> None:
         """After this, closing the socket closes nothing of anybody else's."""
@@ -63,17 +69,32 @@ class Stream:
         self._socket.detach()
 
     def send(self, data: bytes) -> None:
-        self._prepare(self._timeout)
-        self._socket.sendall(data)
+        with self._mutex:
+            self._prepare(self._timeout)
+            self.is_sending = True
+            self._socket.sendall(data)
+            self.is_sending = False
 
-    async def call(self, request: bytes, count: int, timeout: float, on_loop: bool) -> list[Any]:
-        """Send, and return so many replies. Unless `on_loop`, this blocks and never suspends."""
+    async def call(
+        self, request: bytes, count: int, timeout: float, on_loop: bool, catch_up: bool = False
+    ) -> list[Any]:
+        """Send, and return so many replies. Unless `on_loop`, this blocks and never suspends.
+
+        With `catch_up`, whatever is left of earlier replies is skipped, however much that is.
+        """
         self._prepare(0 if on_loop else timeout)
+        echo = b""
+        if catch_up:
+            nonce = os.urandom(8).hex().encode()
+            request = resp.pack([(b"PING", nonce)]) + request
+            echo = nonce + b"\r\n"
+        self.is_sending = True
         self._socket.sendall(request)
+        self.is_sending = False
         data = await self._receive_on_loop(timeout) if on_loop else self._receive()
         while True:
             try:
-                return resp.parse(data, count)[0]
+                return resp.parse(data.partition(echo)[2] if echo else data, count)[0]
             except resp.Incomplete:
                 # A loop reads before it watches, since TLS may have decrypted the rest already.
                 data += self._receive() or await self._receive_on_loop(timeout)
@@ -89,15 +110,22 @@ class Stream:
                 except resp.Incomplete:
                     pass
             try:
-                # The descriptor can pass to another during this long wait, so it takes no bytes.
-                can_peek = not isinstance(self._socket, ssl.SSLSocket)
-                if can_peek and not self._receive(socket.MSG_PEEK):
+                self._wait_for_bytes()
+                with self._mutex:
+                    more = self._receive()
+                if not more:
                     return None
-                if not (more := self._receive()):
-                    return None
-            except TimeoutError:
+            except (TimeoutError, BlockingIOError):
                 return None
             self._pushed += more
+
+    def _wait_for_bytes(self) -> None:
+        """It takes none, since the descriptor can pass to another during this long wait."""
+        sock = self._socket
+        below_tls: Any = super(ssl.SSLSocket, sock) if isinstance(sock, ssl.SSLSocket) else sock
+        below_tls.recv(1, socket.MSG_PEEK)
+        if self._read_mark() != self._mark:
+            raise redis.ConnectionError(_CLOSED_BY_OTHERS)
 
     def _prepare(self, seconds: float | None) -> None:
         """For calls that block so long at most."""
@@ -107,10 +135,10 @@ class Stream:
             self._socket.settimeout(seconds)
             self._timeout = seconds
 
-    def _receive(self, flags: int = 0) -> bytes:
+    def _receive(self) -> bytes:
         """Empty if the socket may not block, and has nothing yet."""
         try:
-            data = self._socket.recv(_CHUNK, flags)
+            data = self._socket.recv(_CHUNK)
         except _NOTHING_YET:
             return b""
         if self._read_mark() != self._mark:

@@ -14,12 +14,16 @@ PING_AFTER = 3.0
 
 
 class Subscriber:
-    """No message is missed until a call raises `LockUnavailable`, which closes it."""
+    """No message is missed until a call raises `LockUnavailable`, which closes it.
+
+    One thread may change the channels while another reads.
+    """
 
     def __init__(self, connection: Connection, *channels: bytes) -> None:
         self._connection = connection
         self._channels = channels
-        self.changing = 0  # channels whose change the server has yet to confirm
+        self._changes_sent = 0  # one for each channel
+        self._changes_confirmed = 0
         self._heard_at = monotonic()
         self._pinged_at: float | None = None
         try:
@@ -30,12 +34,18 @@ class Subscriber:
         except (redis.RedisError, OSError) as error:
             raise self._failure(error) from error
 
+    @property
+    def changing(self) -> bool:
+        """Whether the server has yet to confirm a change."""
+        return self._changes_confirmed < self._changes_sent
+
     def change_to(self, channels: tuple[bytes, ...]) -> None:
         """Join the new channels in one step, and then leave the others in one step."""
         joined = [channel for channel in channels if channel not in self._channels]
         left = [channel for channel in self._channels if channel not in channels]
         commands = [(b"SUBSCRIBE", *joined), (b"UNSUBSCRIBE", *left)]
-        self._channels, self.changing = channels, self.changing + len(joined) + len(left)
+        self._channels = channels
+        self._changes_sent += len(joined) + len(left)
         try:
             self._connection.send([command for command in commands if len(command) > 1])
         except (redis.RedisError, OSError) as error:
@@ -46,11 +56,12 @@ class Subscriber:
         try:
             began = monotonic()
             while (reply := self._connection.listen(seconds)) is not None:
-                self._heard_at, self._pinged_at = monotonic(), None
+                self._heard_at = monotonic()
+                self._pinged_at = None
                 if reply[0] == b"message":
                     return reply[2]  # type: ignore[no-any-return]
                 if reply[0] in (b"subscribe", b"unsubscribe"):
-                    self.changing -= 1
+                    self._changes_confirmed += 1
                     if not self.changing:
                         return None
             # A connection whose other end has vanished is silent too.

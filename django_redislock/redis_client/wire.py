@@ -13,6 +13,7 @@ from .errors import unless_refused
 from .script import Command
 
 REPLICATION = (b"INFO", b"replication")
+GREETING = ((b"INFO", b"server"), REPLICATION)
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,13 @@ class Asking:
 
 
 async def identify(wire: Wire, clock: Callable[[], float]) -> Identity:
-    server, replication = map(
-        parse_info, await wire.call([(b"INFO", b"server"), REPLICATION], TIMEOUT)
-    )
-    now = clock()
+    server, replication = await wire.call(GREETING, TIMEOUT)
+    return read_greeting(server, replication, clock())
+
+
+def read_greeting(server_info: object, replication_info: object, now: float) -> Identity:
+    server = parse_info(server_info)
+    replication = parse_info(replication_info)
     if not ("run_id" in server and "uptime_in_seconds" in server):
         return Identity("", now)
     # The uptime is a difference of two whole seconds, so this is the least that it can mean.

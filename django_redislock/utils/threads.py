@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..exceptions import LockUnavailable
 from .clock import monotonic
 
 logger = logging.getLogger("django_redislock")
@@ -23,6 +24,10 @@ register_at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda *
 yield_cpu: Callable[[], None] = getattr(os, "sched_yield", lambda: None)  # not on Windows
 
 
+class NoThread(LockUnavailable, RuntimeError):
+    """The process has as many threads as it may."""
+
+
 def start_daemon(job: str, run: Callable[[], None]) -> None:
     pid = os.getpid()
 
@@ -32,7 +37,11 @@ def start_daemon(job: str, run: Callable[[], None]) -> None:
             # Only gevent's threads outlive a fork, and there they can't end without an error.
             threading.Event().wait()
 
-    threading.Thread(target=target, name=f"{_THREAD_PREFIX}-{job}", daemon=True).start()
+    thread = threading.Thread(target=target, name=f"{_THREAD_PREFIX}-{job}", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise NoThread(f"Locks need the thread {thread.name!r}: {error}.") from error
 
 
 def is_ours(thread: threading.Thread) -> bool:
@@ -102,16 +111,21 @@ class Daemon:
     """A thread that the first of many callers starts."""
 
     def __init__(self, job: str, run: Callable[[], None]) -> None:
-        self._job, self._run = job, run
-        self._started = threading.Lock()
+        self.is_started = False
+        self._job = job
+        self._run = run
+        self._first = Once()
 
     def start(self) -> None:
-        if not self._started.locked() and self._started.acquire(blocking=False):
-            try:
-                start_daemon(self._job, self._run)
-            except RuntimeError:  # out of threads: the next caller tries again
-                self._started.release()
-                raise
+        """Once this has returned, the thread exists. After `NoThread`, a later call tries again."""
+        if not self.is_started:
+            # Callers that race each start one, as none may wait for another or rely on its luck.
+            start_daemon(self._job, self._run_if_first)
+            self.is_started = True
+
+    def _run_if_first(self) -> None:
+        if self._first.claim():
+            self._run()
 
 
 class ThreadAlarm:
@@ -142,9 +156,14 @@ class _Pool:
         self._threads = [Daemon(job, self._work) for _ in range(size)]
         self.unfinished = Counter()
 
+    def secure_a_thread(self) -> None:
+        self._threads[0].start()
+
     def submit(self, call: Callable[[], object]) -> None:
-        for thread in self._threads[: self.unfinished.value + 1]:
-            thread.start()
+        self.secure_a_thread()
+        with contextlib.suppress(NoThread):  # then the call waits for one of those that there are
+            for thread in self._threads[1 : self.unfinished.value + 1]:
+                thread.start()
         self.unfinished.add()
         self._calls.put(call)
 
@@ -173,6 +192,11 @@ def call_soon(call: Callable[[], object]) -> None:
 def exchange_soon(call: Callable[[], object]) -> None:
     """Make an event loop's round trip. Each server that hangs takes up a few threads."""
     _pool("exchange", 64).submit(call)
+
+
+def secure_renewals() -> None:
+    """After this, `renew_soon` can't fail for lack of threads."""
+    _pool("renew", 64).secure_a_thread()
 
 
 def renew_soon(call: Callable[[], object]) -> None:

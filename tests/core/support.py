@@ -1,6 +1,7 @@
 """The core with no threads and no store. A test is its clock, and gives each reply."""
 
 import collections
+import itertools
 import random
 import types
 
@@ -37,6 +38,7 @@ class Rig:
 
     longest_sleep = 0.2
     retired = False
+    can_post = True
 
     def __init__(self):
         self.now, self.subscription, self.owner, self.history = (
@@ -49,6 +51,7 @@ class Rig:
         self.jobs, self.sent, self.posted, self.timeouts, self.sleeps = [], [], [], [], []
         self.outcomes = collections.deque()  # what the next requests get, before the usual reply
         self.during_sleep, self.round_trip, self.rings = lambda: None, 0.0, 0
+        self._ids = itertools.count(1)
         self.keeper = Keeper(self, "p", lambda: self.now, self, random.Random(1))
         self.table = self.keeper.table
         self.schedule = self.table.schedule_of(SHARD)
@@ -168,8 +171,15 @@ class Rig:
     def spawn(self, job):
         self.jobs.append(job)
 
-    def post(self, request):
-        self.posted.append(request)
+    def draw_id(self):
+        return str(next(self._ids))
+
+    def post(self, shard, make_requests):
+        if self.can_post:
+            self.posted += make_requests()
+
+    def note_no_tickets(self):
+        pass
 
     def server_of(self, shard):
         return shard.prefix

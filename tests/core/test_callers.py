@@ -73,6 +73,15 @@ def test_an_offer_is_taken_up_with_no_wait_for_a_reply(rig, ttl, posts):
     assert (ticket.alarms, rig.tracker.alarms) == ((), {})
 
 
+def test_a_waiter_that_cannot_post_its_claim_asks_for_its_whole_lease(rig):
+    ticket, rig.can_post = rig.new(), False
+    expect(rig, "queued")
+    rig.during_sleep = lambda: rig.hear("offer", ticket, FENCE, ticket.sequence)
+    take(rig, 10, [ticket])
+    assert [request.kind for request in rig.sent] == ["ask", "ask"]
+    assert ticket.kept_until > START + 29
+
+
 @pytest.mark.parametrize("news", ["ask", "open"])
 def test_news_that_comes_before_the_sleep_is_not_missed(rig, news):
     ticket, apply = rig.new(), rig.keeper.apply

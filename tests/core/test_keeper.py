@@ -345,3 +345,27 @@ def test_the_runner_of_a_ticket(rig):
     assert (rig.keeper.runner_of("another"), rig.keeper.runner_of(ticket.id)()) == (None, None)
     rig.owner.runner = lambda: "a thread"
     assert rig.keeper.runner_of(ticket.id)() == "a thread"
+
+
+@pytest.mark.parametrize("flushed", [False, True])
+def test_holders_go_before_a_crowd_of_waiters_that_is_never_served_in_time(rig, flushed):
+    holders = [rig.holder(ttl=3) for _ in range(20)]
+    for _ in range(6000):
+        rig.waiter()
+    rig.round_trip = 0.3  # so that each exchange finds more check-ins due than it has room for
+    if flushed:
+        rig.flush()
+    while rig.now < START + 4:
+        rig.round()
+        rig.now += 0.01
+    assert not any(holder.lost for holder in holders)
+
+
+def test_the_keeper_is_woken_once_a_caller_has_freed_the_last_ticket_of_an_old_epoch(rig):
+    ticket = rig.holder()
+    rig.flush()
+    unlock = rig.request(rig.released(ticket))
+    rig.keeper._next_round, rings = rig.round(), rig.rings
+    rig.reply(unlock, "freed")
+    assert rig.rings > rings
+    assert rig.run(0)[-1].answers

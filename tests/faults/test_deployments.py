@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import shutil
-import subprocess
 import time
 
 import pytest
@@ -23,10 +21,16 @@ from django_redislock.backends import get_backend
 from django_redislock.cluster import ClusterConnectionFactory
 
 from ..support.contention import Contention, assert_one_at_a_time
-from ..support.deployments import FAST_SYNC, Cluster, SentinelSet, await_replicas, start_replica
+from ..support.deployments import (
+    FAST_SYNC,
+    Cluster,
+    SentinelSet,
+    await_replicas,
+    start_replica,
+    start_with_tls,
+)
 from ..support.jobs import GO_ON, STALL, hold, stall, start_holder
 from ..support.locks import MODES, SHORT_TTL, is_free, leftovers, wait_until_held_for, waiters
-from ..support.servers import free_port, require
 from ..support.waiting import wait_until
 
 
@@ -61,15 +65,7 @@ def exercise(spawn, threads):
 
 @pytest.mark.slow
 def test_tls(start_redis, use_redis, tmp_path, exercise):
-    key, cert, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
-    command = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    openssl = require(shutil.which("openssl"), "openssl")
-    subprocess.run(
-        [openssl, *command.split(), "-keyout", key, "-out", cert], check=True, capture_output=True
-    )
-    start_redis(
-        f"tls-port {port}", f"tls-cert-file {cert}", f"tls-key-file {key}", "tls-auth-clients no"
-    )
+    _, port, cert = start_with_tls(start_redis, tmp_path)
     use_redis(f"rediss://127.0.0.1:{port}/0", CONNECTION_POOL_KWARGS={"ssl_ca_certs": str(cert)})
     exercise()
 

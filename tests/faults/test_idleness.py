@@ -71,7 +71,7 @@ def test_a_frozen_process_is_waited_for_only_while_it_holds_a_lock(primaries, sp
 
 
 def test_a_caller_that_comes_just_as_its_process_leaves_is_counted(server, monkeypatch, threads):
-    monkeypatch.setattr(presence, "IDLE_AFTER", 0)
+    monkeypatch.setattr(presence, "LINGER_FOR", 0)
     monkeypatch.setattr(listener, "LOOK_EVERY", 0.001)
 
     def take_turns(seed):

@@ -174,5 +174,5 @@ def test_a_release_through_a_closed_backend_waits_for_no_subscription(server, mo
     lease = distributed_lock("a").acquire()
     [listener] = get_backend()._listeners.values()
     get_backend().close()
-    monkeypatch.setattr(listener.link, "is_counted", lambda: pytest.fail("it would wait"))
+    monkeypatch.setattr(listener.link, "needs_no_wait", lambda: pytest.fail("it would wait"))
     lease.release()

@@ -12,8 +12,8 @@ from django_redislock.backends import get_backend
 from django_redislock.backends.redis import scripts
 from django_redislock.contract.messages import GRACE
 
-from ..support.jobs import start_holder, start_newcomer
-from ..support.locks import calls, counted_processes, is_free, is_granting
+from ..support.jobs import start_holder
+from ..support.locks import counted_processes, is_free, is_granting
 from ..support.proxy import Proxy
 from ..support.scripts import Scripts, intent_text
 from ..support.waiting import wait_until
@@ -59,15 +59,6 @@ def assert_is_waited_for(server, threads, holder):
 
 
 @pytest.mark.slow
-def test_a_frozen_process_that_was_idle_is_not_waited_for(server, spawn):
-    idle = start_newcomer(spawn)
-    idle.ask("a")
-    wait_until(lambda: counted_processes(server.client) == 0)
-    idle.freeze()
-    assert lasts_less_than_the_grace(server)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("on_loop", [False, True], ids=["sync", "async"])
 def test_a_process_that_was_idle_is_waited_for_once_it_holds_a_lock(
     server, spawn, threads, on_loop
@@ -77,21 +68,6 @@ def test_a_process_that_was_idle_is_waited_for_once_it_holds_a_lock(
     holder.ask("free")
     wait_until(lambda: counted_processes(server.client) == 0)
     assert_is_waited_for(server, threads, holder)
-
-
-@pytest.mark.slow
-def test_a_process_that_was_idle_asks_for_nothing_until_it_is_counted(proxy, server, threads):
-    assert is_free()
-    wait_until(lambda: counted_processes(server.client) == 0)
-    connections, scripts = len(proxy.connected_at), calls(server.client, "evalsha")
-    subscribe = proxy.delay_request(b"SUBSCRIBE")
-    caller = threads.submit(is_free)
-    wait_until(subscribe.is_caught)
-    time.sleep(0.2)  # in which a request would have arrived
-    assert calls(server.client, "evalsha") == scripts
-    subscribe.deliver()
-    assert caller.result()
-    assert len(proxy.connected_at) == connections
 
 
 @pytest.mark.slow
@@ -185,7 +161,7 @@ def test_the_fake_backend_too_subscribes_again_after_idleness(settings):
     settings.REDISLOCK = {"default": {"BACKEND": "django_redislock.testing.FakeBackend"}}
     assert is_free()
     [listener] = get_backend()._listeners.values()
-    wait_until(lambda: listener.link.presence.idle)
+    wait_until(lambda: listener.link.presence.has_left)
     with distributed_lock("a"):
         assert get_lock("a").holders[0].alive
 

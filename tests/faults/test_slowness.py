@@ -77,11 +77,13 @@ def test_redis_decides_after_a_stall_that_follows_a_waiters_turn(
     holder, backend = start_holder(spawn, CACHES=server.caches), get_backend()
     post = backend.post
 
-    def post_and_stall(request):
+    def post_and_stall(shard, make_requests):
         """A waiter claims its whole lease, and doesn't wait for the reply."""
         if kept:
-            post(request)
+            post(shard, make_requests)
             wait_until(lambda: server.client.pttl("lock:a") > OFFER_LEASE * 1e3)
+        else:
+            make_requests()
         proxy.stall()
 
     monkeypatch.setattr(backend, "post", post_and_stall)

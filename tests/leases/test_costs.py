@@ -126,7 +126,8 @@ def round_trips(warm, monkeypatch):
     sent, send = [], socket.socket.sendall
 
     def note(connection, data):
-        if not threading.current_thread().name.startswith(BACKGROUND):
+        is_awaited = b"SUBSCRIBE" not in data  # nobody waits for the reply to a join or a leave
+        if is_awaited and not threading.current_thread().name.startswith(BACKGROUND):
             sent.append(data)
         send(connection, data)
 

@@ -143,6 +143,7 @@ class Process:
         self.threads = {}
         self.stalled_until = 0.0
         self.alive = True
+        self._ids = itertools.count(1)
         self._rate = 1 + chance.uniform(-0.002, 0.002)
         self._offset = chance.uniform(10, 1000)
 
@@ -178,6 +179,9 @@ class Process:
 
     def spawn(self, job):
         self.start(job(self))
+
+    def draw_id(self):
+        return f"{self.name}.{next(self._ids)}"
 
     def exchange(self, backend, requests, timeout=2.0):
         return backend.exchange(requests, timeout)

@@ -19,18 +19,33 @@ class Listener:
         self._host, self._process, self._link = host, host.process, host.link
         self._alarm, self._started = host.process.alarm(), False
         self._callers = []  # who wait for the subscription
+        self._connection, self._changing = None, 0
 
-    async def catch_up(self):
+    def start(self):
         if not self._started:
             self._started = True
             self._process.start(self._run())
+
+    def join(self):
+        self._link.presence.used_at = self._process.clock()
+        self._change_channels(self._link.join)
+
+    def leave(self):
+        self._change_channels(self._link.leave)
+
+    def _change_channels(self, decide):
+        if self._link.has_listener and (channels := decide()):
+            self._connection.post([(b"SUBSCRIBE", *channels)], answer=CONFIRMED)
+            self._changing += 1
+
+    async def catch_up(self):
         link = self._link
         if link.refused:
             return
-        link.presence.used_at = self._process.clock()
+        self.join()
         self._callers.append(caller := self._process.alarm())
         self._alarm.ring()
-        if not link.is_counted():
+        if not link.needs_no_wait():
             await caller.wait(TIMEOUT)
         link.require_presence()
 
@@ -43,10 +58,12 @@ class Listener:
         while b"SUBSCRIBE" not in self._host.world.refused:
             connection, failures = None, failures + 1
             try:
-                connection = await self._host.connect(TIMEOUT)
-                channels = await link.first_channels(connection)
+                connection = await self._host.open(TIMEOUT)
+                await link.greet_listener(connection)
+                self._host.note_server(connection)
+                channels = link.presence.join(self._process.clock())
                 await connection.call([(b"SUBSCRIBE", *channels)], TIMEOUT)
-                failures = 0
+                failures, self._connection, self._changing = 0, connection, 0
                 link.subscribed(connection.identity)
                 await self._listen(connection)
             except LockUnavailable:
@@ -64,30 +81,25 @@ class Listener:
 
     async def _listen(self, connection):
         link, clock = self._link, self._process.clock
-        heard_at, pinged_at, changing = clock(), None, False
-        while link.listening and (connection.open_here or connection.inbox):
-            if not changing:
+        heard_at, pinged_at = clock(), None
+        while link.has_listener and (connection.open_here or connection.inbox):
+            if not self._changing:
                 link.channels_confirmed()
-                if wanted := link.next_channels():
-                    connection.post([(b"SUBSCRIBE", *wanted)], answer=CONFIRMED)
-                    changing = True
-            if self._callers and link.is_counted():
+                self._change_channels(link.keep_up)
+            if self._callers and link.needs_no_wait():
                 self._wake_callers()
             began = clock()
-            if link.presence.idle and not changing:
-                if await self._alarm.wait(LOOK_EVERY):
-                    continue
-            elif not connection.inbox:
+            if not connection.inbox:
                 connection.waiting = Promise()
                 await connection.waiting.wait(self._process.deadline(LOOK_EVERY))
             if connection.inbox:
                 text, heard_at, pinged_at = connection.inbox.popleft(), clock(), None
                 if text is CONFIRMED:
-                    changing = False
+                    self._changing -= 1
                 elif text is not PONG:
                     link.hear(text)
                     self._host.world.safety.saw_delivery(text)
-            elif changing and link.presence.is_overdue(began):
+            elif self._changing and link.presence.is_overdue(began):
                 return
             elif pinged_at is None and clock() > heard_at + PING_AFTER:
                 connection.post([(b"PING",)], answer=PONG)

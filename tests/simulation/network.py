@@ -6,6 +6,7 @@ import math
 from django_redislock.backends.base import BaseBackend
 from django_redislock.backends.redis.link import Link
 from django_redislock.contract.messages import (
+    EARLY,
     TIMEOUT,
     Down,
     NoReply,
@@ -208,16 +209,7 @@ class Host(BaseBackend):
     def shard_of(self, name):
         return SHARD
 
-    async def connect(self, timeout):
-        connection = await self._open(timeout)
-        try:
-            await self._greet(connection)
-        except BaseException:
-            connection.close()
-            raise
-        return connection
-
-    async def _open(self, timeout):
+    async def open(self, timeout):
         wait = self.cut_until - self.clockwork.now
         await self.process.sleep(min(max(wait, 0) + self.world.latency + 2 * self.delay, timeout))
         if self.clockwork.now < self.cut_until:
@@ -229,25 +221,34 @@ class Host(BaseBackend):
             raise down
         return Connection(self, self.node)
 
-    async def _greet(self, connection):
-        await self.link.greet(connection)
+    def note_server(self, connection):
         if connection.node is not self._last_met:
             self._last_met, self.met_server_at = connection.node, self.clockwork.now
 
     async def exchange(self, requests, timeout=TIMEOUT):
         connection = None
         try:
-            connection = self._idle.pop() if self._idle else await self._open(timeout)
-            if self.process.clock() >= self.link.presence.good_until:
-                await self._listener.catch_up()
+            link, listener = self.link, self._listener
+            listener.start()
+            connection = self._idle.pop() if self._idle else await self.open(timeout)
             if not connection.identity:
-                await self._greet(connection)
-                if not self.link.subscription:
-                    await self._listener.catch_up()
+                await link.greet(connection)
+                self.note_server(connection)
+                if not link.has_listener:
+                    await listener.catch_up()
+            if self.process.clock() >= link.presence.good_until:
+                listener.join()
+                if not link.can_go_with_the_join(requests):
+                    await listener.catch_up()
+                elif link.head_start:
+                    await self.process.sleep(link.head_start)
             self.just_sent[requests[0].kind] = connection
             outcomes = await self.link.exchange(connection, requests, timeout)
         except BaseException as error:
             if not self.process.alive:
+                raise
+            if connection and not isinstance(error, LockUnavailable):  # its caller was cancelled
+                self._idle.insert(0, connection)
                 raise
             doomed = [connection] if connection else []
             if isinstance(error, Unreachable):
@@ -259,6 +260,8 @@ class Host(BaseBackend):
             outcomes = [error] * len(requests)
         else:
             self._idle.append(connection)
+        if getattr(outcomes[0], "verdicts", ()) == EARLY:
+            self.world.history.counts["asks that overtook their subscription"] += 1
         self.told_of_an_epoch |= bool(getattr(outcomes[0], "epoch", None))
         if self.world.safety.releasing:
             for request, outcome in zip(requests, outcomes, strict=True):
@@ -272,11 +275,17 @@ class Host(BaseBackend):
         elif not outcome.epoch:
             self.world.safety.saw_exchange(self, _ending(request), "verdict")
 
-    def post(self, request):
+    def post(self, shard, make_requests):
         if self._idle and self.process.clock() < self.link.presence.good_until:
             connection = self._idle[-1]
-            if connection.open_here:
-                connection.post(self.link.commands([request], connection.identity))
+            if connection.identity:
+                commands = self.link.commands(make_requests(), connection.identity)
+                if commands and connection.open_here:
+                    connection.post(commands)
+
+    def note_no_tickets(self):
+        if not self.link.presence.lingers:
+            self._listener.leave()
 
     def close(self):
         for connection in list(self.connections):

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import random
+import re
 from dataclasses import dataclass
 
 from django_redislock.backends.redis import scripts
@@ -242,7 +243,8 @@ class World:
             self.operate(scripts.INSPECT, name)
         alive = {host.process.name for host in self.hosts}
         for id_, state in self.primary.live_tickets().items():
-            if state != "resting" and id_.split("-")[0] in alive and id_ not in self.history.turns:
+            process = re.split("[-.]", id_)[0]
+            if state != "resting" and process in alive and id_ not in self.history.turns:
                 yield id_
 
     def _check_nothing_is_left_behind(self):

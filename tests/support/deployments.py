@@ -1,18 +1,35 @@
 """Sentinel and Cluster, made of `RedisServer`s."""
 
 import contextlib
+import shutil
 import socket
+import subprocess
 
 from redis.crc import key_slot
 
-from .servers import free_port
+from .servers import free_port, require
 from .waiting import wait_until
 
 FAST_SYNC = "repl-diskless-sync-delay 0"
 
 
-def start_replica(start_redis, primary):
-    replica = start_redis(f"replicaof 127.0.0.1 {primary.port}", FAST_SYNC)
+def start_with_tls(start_redis, folder):
+    """Returns the server, its port for TLS, and the certificate to trust."""
+    key, certificate, port = folder / "key.pem", folder / "cert.pem", free_port()
+    openssl = require(shutil.which("openssl"), "openssl")
+    command = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [openssl, *command.split(), "-keyout", key, "-out", certificate],
+        check=True,
+        capture_output=True,
+    )
+    files = f"tls-cert-file {certificate}", f"tls-key-file {key}"
+    return start_redis(f"tls-port {port}", *files, "tls-auth-clients no"), port, certificate
+
+
+def start_replica(start_redis, primary, port=None):
+    """`port` is that of a proxy before the primary."""
+    replica = start_redis(f"replicaof 127.0.0.1 {port or primary.port}", FAST_SYNC)
     wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up")
     return replica
 

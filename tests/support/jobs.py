@@ -1,8 +1,11 @@
 """What children commonly do."""
 
+import contextlib
 import ctypes
+import resource
 import select
 import struct
+import threading
 import time
 
 from django_redislock import LockBusy, LockLost, distributed_lock, list_locks
@@ -34,6 +37,28 @@ def stall(parent):
     )
     parent.send("stalled")
     poll(ctypes.create_string_buffer(waiting_for), 1, 120_000)
+
+
+@contextlib.contextmanager
+def no_new_threads():
+    """The system refuses each, since it has no room for such a stack. Use it only in a child."""
+    usual = threading.stack_size(2**60)
+    try:
+        yield
+    finally:
+        threading.stack_size(usual)
+
+
+@contextlib.contextmanager
+def no_new_descriptors():
+    """Use it only in a child."""
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # poll() refuses to watch more descriptors than the limit, so it can't be 0.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
 
 
 def try_when_told(parent):

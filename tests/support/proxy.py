@@ -11,9 +11,9 @@ from .servers import cache_settings
 
 
 class Proxy:
-    def __init__(self, target_port, delay=0):
-        """`delay` is added in each direction, in seconds."""
-        self._delay = delay
+    def __init__(self, target_port, delay=0, handshake=0):
+        """`delay` is added in each direction, and `handshake` once for each connection."""
+        self._delay, self._handshake = delay, handshake
         self.target_port = target_port
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
         self.port = self._listener.getsockname()[1]
@@ -80,6 +80,8 @@ class Proxy:
                     threading.Thread(target=self._pump, args=(link, *ends), daemon=True).start()
 
     def _pump(self, link, source, sink):
+        if source is link.client:
+            time.sleep(self._handshake)
         with contextlib.suppress(OSError):
             while (data := source.recv(65536)) and not self._down:
                 self._flowing.wait()
@@ -87,7 +89,8 @@ class Proxy:
                     if self.writes is not None:
                         self.writes.append(data)
                     for delayed in self._delays:
-                        delayed.hold_back(data)
+                        if delayed.hold_back(data):
+                            break
                     for request, echo in self._answers.items():
                         data = data.replace(request, echo)
                     link.trap = link.trap or self._spring_trap(data)
@@ -132,6 +135,8 @@ class _Delayed:
     def hold_back(self, data):
         if self._marker in data and self._caught.acquire(blocking=False):
             self._due.wait()
+            return True
+        return False
 
 
 class _Link:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 
 from ...conf import Config
@@ -71,13 +73,18 @@ class RedisBackend(BaseBackend):
             server = importer or topology.servers.get(shard) or topology.server_for(shard)
             listener = self._listeners.get(server) or self._new_listener(server)
             link = listener.link
+            listener.thread.start()  # first, so that a new process's two connections open together
             with server.borrow(timeout, requests[0].by_keeper) as connection:
-                if monotonic() >= link.presence.good_until:
-                    listener.catch_up()
                 if connection.identity is None:
                     await link.greet(connection)
-                    if not link.subscription:
+                    if not link.has_listener:
                         listener.catch_up()
+                if monotonic() >= link.presence.good_until:
+                    listener.join()
+                    if not link.can_go_with_the_join(requests):
+                        listener.catch_up()
+                    elif link.head_start:
+                        time.sleep(link.head_start)
                 wire = Asking(connection) if importer else connection
                 outcomes = await link.exchange(wire, requests, timeout)
         except LockUnavailable as error:
@@ -106,18 +113,27 @@ class RedisBackend(BaseBackend):
     def exchange_on_loop(
         self, requests: Sequence[Request], timeout: float
     ) -> Awaitable[list[Outcome]] | None:
-        if self.topology.locks_move and self._uncounted_listeners():
-            return None
         size = 0
         for request in requests:
             for intent in request.intents:
                 size += len(intent.name)
-        if size < _LONGEST_ON_LOOP and (ready := self._ready_connection(requests[0].shard)):
-            link, connection = ready
-            if connection.suits_a_loop:
-                return self._exchange_on_loop(link, connection, requests, timeout)
+        listener = self._ready_listener(requests[0].shard)
+        if size >= _LONGEST_ON_LOOP or not listener:
+            return None
+        link = listener.link
+        if self.topology.locks_move:
+            self._join_everywhere()
+        if monotonic() >= link.presence.good_until:
+            listener.join()
+            if not link.can_go_with_the_join(requests):
+                return None
+        connection = _borrow_greeted(listener.server)
+        if not connection:
+            return None
+        if not connection.suits_a_loop:
             connection.give_back()
-        return None
+            return None
+        return self._exchange_on_loop(link, connection, requests, timeout)
 
     async def _exchange_on_loop(
         self, link: Link, connection: ServerConnection, requests: Sequence[Request], timeout: float
@@ -125,6 +141,8 @@ class RedisBackend(BaseBackend):
         try:
             with connection:
                 connection.on_loop = True
+                if link.head_start and link.can_go_with_the_join(requests):
+                    await asyncio.sleep(link.head_start)
                 outcomes = await link.exchange(connection, requests, timeout)
         except LockUnavailable as error:
             outcomes = [error] * len(requests)
@@ -135,26 +153,27 @@ class RedisBackend(BaseBackend):
                 break
         return outcomes
 
-    def post(self, request: Request) -> None:
-        if ready := self._ready_connection(request.shard):
-            link, connection = ready
+    def post(self, shard: Shard, make_requests: Callable[[], Sequence[Request]]) -> None:
+        listener = self._ready_listener(shard)
+        if not listener or monotonic() >= listener.link.presence.good_until:
+            return
+        if connection := _borrow_greeted(listener.server):
             with contextlib.suppress(LockUnavailable), connection:
                 assert connection.identity
-                connection.post(*link.commands([request], connection.identity))
+                for command in listener.link.commands(make_requests(), connection.identity):
+                    connection.post(command)
 
-    def _ready_connection(self, shard: Shard) -> tuple[Link, ServerConnection] | None:
-        """Borrow one that is open and greeted, if that takes no waiting."""
-        server, now = self.topology.servers.get(shard), monotonic()
-        if not server or now < self._off_loop_until:
+    def note_no_tickets(self) -> None:
+        for listener in list(self._listeners.values()):
+            if not listener.link.presence.lingers:
+                listener.leave()
+
+    def _ready_listener(self, shard: Shard) -> Listener | None:
+        """That of the shard's server, unless that is unknown or has just failed."""
+        server = self.topology.servers.get(shard)
+        if not server or monotonic() < self._off_loop_until:
             return None
-        listener = self._listeners.get(server)
-        if not listener or now >= listener.link.presence.good_until:
-            return None
-        if connection := server.pool.borrow_idle():
-            if connection.identity:
-                return listener.link, connection
-            connection.give_back()
-        return None
+        return self._listeners.get(server)
 
     def _new_listener(self, server: Server) -> Listener:
         assert self.observer
@@ -183,15 +202,11 @@ class RedisBackend(BaseBackend):
             with contextlib.suppress(LockUnavailable, RuntimeError):
                 (self._listeners.get(server) or self._new_listener(server)).thread.start()
 
-    def _uncounted_listeners(self) -> list[Listener]:
-        """After idleness or a long stall, a roll call on their servers would not wait for us."""
-        now, listeners = monotonic(), list(self._listeners.values())
-        return [one for one in listeners if now >= one.link.presence.good_until]
-
     def _join_everywhere(self) -> None:
         """Before the request, since its caller may stall as soon as it has the lock."""
-        for wait in [listener.rejoin() for listener in self._uncounted_listeners()]:
-            wait()
+        for listener in list(self._listeners.values()):
+            if listener.link.presence.has_left:
+                listener.join()
 
     def find_names(self, wanted: Callable[[str], bool], quick: bool = False) -> FoundNames:
         return self._listing.find_names(wanted, quick)
@@ -232,3 +247,12 @@ class RedisBackend(BaseBackend):
         self.topology.close()
         for listener in list(self._listeners.values()):
             listener.hang_up()
+
+
+def _borrow_greeted(server: Server) -> ServerConnection | None:
+    """One that is open and greeted, if that takes no waiting."""
+    connection = server.pool.borrow_spare()
+    if connection and not connection.identity:
+        connection.give_back()
+        return None
+    return connection

@@ -1,6 +1,10 @@
 """What one process knows of one server: which it is, and whether we are subscribed there.
 
-It has no sockets and no threads. Whoever drives it brings the connections.
+A link turns requests into commands, and their results into outcomes. Each outcome names the
+subscription that was in force when its request ran, on which the core's vouching rests.
+
+It has no sockets and no threads. The backend brings the connections for requests, and the
+listener the one for the subscription. Only one thread at a time may change the channels.
 """
 
 from __future__ import annotations
@@ -8,9 +12,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ...conf import Config
 from ...contract.messages import (
+    EARLY,
     GRACE,
     PAUSED,
     TIMEOUT,
@@ -28,11 +35,34 @@ from ...exceptions import LockUnavailable
 from ...redis_client.errors import Demoted, unless_refused
 from ...redis_client.replicas import Replicas
 from ...redis_client.script import Command
-from ...redis_client.wire import Identity, Wire, identify
+from ...redis_client.wire import GREETING, Identity, Wire, read_greeting
 from . import protocol
 from .presence import Channels, Presence
 
 _TIME = (b"TIME",)
+_HEAD_START = 0.05  # of a round trip
+_LONGEST_HEAD_START = 0.005
+
+
+class _Context(NamedTuple):
+    """A cache of `protocol.context`, with the values that it was built from."""
+
+    identity: Identity | None
+    undercount_until: float
+    process: str
+    text: bytes
+
+
+@dataclass
+class _Joining:
+    """A process that had left has sent SUBSCRIBE, and the server has yet to confirm it.
+
+    An ask need not wait for that. It names the channel, and does nothing unless that is joined.
+    """
+
+    channel: bytes
+    subscription: Subscription
+    was_overtaken: bool = False  # by an ask, so the next had better wait
 
 
 class Link:
@@ -51,11 +81,14 @@ class Link:
         self.channels = channels  # what their names start with
         self.observer = observer
         self.presence = Presence(channels, observer, config.ttl)
-        self.listening = False  # the listener has a connection to this server
-        self.subscription: Subscription | None = None  # while it listens, unless it is idle
+        self.has_listener = False  # the listener has a connection to this server
+        self.subscription: Subscription | None = None  # while the server is known to count us
         self.refused = False  # the server allows us no subscription
         self.identity: Identity | None = None
         self.handed_over = False  # the last exchange woke a waiter
+        # How long an ask stays behind its join. It is 0 until one has overtaken, as a proxy or
+        # another route lets it. That costs a whole round trip, and this only a little of one.
+        self.head_start = 0.0
         self._config = config
         self._pid = os.getpid()
         self._shard_of = shard_of
@@ -64,21 +97,27 @@ class Link:
         self._on_expiry = on_expiry
         self._replicas = Replicas(config.replicas, clock)
         self._latest = Subscription()  # messages belong to this one, also before it is confirmed
+        self._joining: _Joining | None = None
         # Until then, holders that are still sure may not have subscribed again.
         self._undercount_until = -math.inf
         self._was_cut_off = False
-        # A cache of `protocol.context`, with the values that it was built from.
-        self._context: tuple[Identity | None, float, bytes] = (None, 0, b"")
+        # A process that is restored from a snapshot finds its connections broken, and can tell
+        # no more than that.
+        self._may_be_a_copy = False
+        self._context = _Context(None, 0, "", b"")
 
     # Connections.
 
-    async def greet(self, wire: Wire) -> None:
-        """Find out which server a new connection has reached."""
-        identity, known = await identify(wire, self._clock), self.identity
+    async def greet(self, wire: Wire, *more: Command) -> list[Any]:
+        """Find out which server a new connection has reached. Returns the results of `more`."""
+        server, replication, *results = await wire.call([*GREETING, *more], TIMEOUT)
+        identity = read_greeting(server, replication, self._clock())
+        known = self.identity
         if known and not identity.run_id and self.subscription:
             # A server that won't say who it is can still show that it has our subscription.
-            [counts] = await wire.call([(b"PUBSUB", b"NUMSUB", self.presence.own_channel)], TIMEOUT)
-            if (counts := unless_refused(counts)) and counts[1]:
+            [reply] = await wire.call([(b"PUBSUB", b"NUMSUB", self.presence.own_channel)], TIMEOUT)
+            counts = unless_refused(reply)
+            if counts and counts[1]:
                 identity = known
             elif counts:
                 self.forget()
@@ -89,10 +128,12 @@ class Link:
             self._replicas = Replicas(self._config.replicas, self._clock)
             self.identity = identity
         wire.identity = identity
+        return results
 
     def forget(self) -> None:
         """Nothing that is known of a server outlives a change of server."""
-        self.identity, self.refused = None, False
+        self.identity = None
+        self.refused = False
         self.unsubscribed()
 
     def _expect_undercount(self, since: float) -> None:
@@ -109,105 +150,194 @@ class Link:
 
     # The subscription.
 
-    async def first_channels(self, wire: Wire) -> Channels:
-        """What a new listener on this wire subscribes to, before it calls `subscribed`."""
-        self.presence.used_at = now = self._clock()
-        [time] = await wire.call([_TIME], TIMEOUT)
-        self.presence.read_clock(unless_refused(time), now)
-        return self.presence.join(self._clock())
+    async def greet_listener(self, wire: Wire) -> None:
+        """A new listener then subscribes to what `presence.join` gives, and calls `subscribed`."""
+        sent_at = self._clock()
+        [time] = await self.greet(wire, _TIME)
+        self.presence.read_clock(unless_refused(time), sent_at)
+        self.presence.used_at = self._clock()
 
     def subscribed(self, identity: Identity | None) -> None:
-        """If the server has changed meanwhile, `listening` stays false."""
-        self._latest, self.refused = Subscription(), False
-        self.listening = self._latest.open = self._is_current(identity)
-        if self.listening:
+        """If the server has changed meanwhile, `has_listener` stays false."""
+        self._latest = Subscription()
+        self.refused = False
+        self.has_listener = self._latest.open = self._is_current(identity)
+        if self.has_listener:
             if self._was_cut_off:  # so may others have been, who are not back yet
                 self._expect_undercount(self._clock())
             self.channels_confirmed()
             self.observer.hear(Message("gap", self._latest))
 
-    def next_channels(self) -> Channels | None:
-        """What the listener should change to, if anything, before `channels_confirmed`.
+    def join(self) -> Channels | None:
+        """For a request, if the process has left."""
+        return self._change(self.presence.join) if self.presence.has_left else None
 
-        The observer isn't told of the gap while the process is idle, as it has no tickets then.
+    def leave(self) -> Channels | None:
+        return self._change(self.presence.leave)
+
+    def keep_up(self) -> Channels | None:
+        return self._change(self.presence.keep_up)
+
+    def _change(self, decide: Callable[[float], Channels | None]) -> Channels | None:
+        """What to change to, if anything. Call `channels_confirmed` when no change is under way.
+
+        The observer isn't told of the gap while the process has left, as it has no tickets then.
         """
-        was_idle = self.presence.idle
-        channels = self.presence.next_channels(self._clock())
-        if self.presence.idle:
-            self._latest.open, self.subscription = False, None
-        elif was_idle:
+        presence = self.presence
+        had_left = presence.has_left
+        channels = decide(self._clock())
+        if presence.has_left and not had_left:
+            self._close_subscription()
+            if self._may_be_a_copy:  # not sooner, since a new server wants an answer by the old id
+                self._may_be_a_copy = False
+                self.observer.draw_new_process_id()
+        elif had_left and not presence.has_left:
             self._latest = Subscription()
+            presence.describe(self._latest)
+            if presence.deadline_channel:
+                self._joining = _Joining(presence.deadline_channel, self._latest)
         return channels
 
     def channels_confirmed(self) -> None:
         if self._latest.open:
             self.subscription = self._latest
         self.presence.confirmed(self._latest)
+        self._joining = None  # last, so that a request always finds this or the subscription
 
     def unsubscribed(self) -> None:
-        subscription, was_listening = self.subscription, self.listening
-        self.listening = self._latest.open = False
-        self.subscription = None
+        latest = self._latest
+        was_subscribed = self.has_listener and latest.open
+        if self.has_listener:
+            self._was_cut_off = self._may_be_a_copy = True
+        self.has_listener = False
+        self._close_subscription()
         self.presence.disconnected()
-        self._was_cut_off |= was_listening
-        if subscription:
-            self.observer.hear(Message("gap", subscription))
+        if was_subscribed:
+            self.observer.hear(Message("gap", latest))
 
-    def is_counted(self) -> bool:
-        """Whether a roll call would wait for this process."""
-        return self.subscription is not None and self._clock() < self.presence.good_until
+    def _close_subscription(self) -> None:
+        self._latest.open = False
+        self.subscription = None
+        self._joining = None
+
+    def can_go_with_the_join(self, requests: Sequence[Request]) -> bool:
+        """Whether these may be sent though `presence.good_until` has passed."""
+        joining = self._joining
+        if not joining or joining.was_overtaken:
+            return False
+        return _are_asks(requests) and self._clock() < joining.subscription.deadline - GRACE
+
+    def needs_no_wait(self) -> bool:
+        """Of a request for which the process has joined. Either a roll call would count it, or it
+        has left again, which shows that the request is about no ticket that it still has.
+        """
+        is_counted = self.subscription is not None and self._clock() < self.presence.good_until
+        return is_counted or self.presence.has_left
 
     def require_presence(self) -> None:
         """The listener has had its time to join or renew. If it hasn't, its connection hangs."""
-        if self._clock() >= self.presence.good_until:
+        if self._clock() >= self.presence.good_until and not self.presence.has_left:
             self.unsubscribed()
             raise Slow(f"Redis at {self.address} is not answering: no reply to SUBSCRIBE.")
 
     def hear(self, text: bytes) -> None:
-        if message := protocol.message(text, self._latest, self._shard_of):
-            if message.kind == "offer" and (
-                self._replicas.needed or self._is_paused(self.identity)
-            ):
-                # This grant doesn't count yet. Asking for it waits for the replicas, or the pause.
-                message = message._replace(kind="ask")
-            self.observer.hear(message)
+        message = protocol.message(text, self._latest, self._shard_of)
+        if not message:
+            return
+        if message.kind == "offer" and (self._replicas.needed or self._is_paused(self.identity)):
+            # This grant doesn't count yet. Asking for it waits for the replicas, or the pause.
+            message = message._replace(kind="ask")
+        self.observer.hear(message)
 
     # Requests.
 
-    def commands(self, requests: Sequence[Request], identity: Identity) -> list[Command]:
-        built_for, until, context = self._context
-        if built_for is not identity or until != self._undercount_until:
-            until = self._undercount_until
-            min_pause = max(until - self._clock(), 0)
-            process, ttl = self.observer.process, self._config.ttl
-            context = protocol.context(min_pause, identity, ttl, process, self.channels)
-            self._context = None if min_pause else identity, until, context
-        server, pid, listening = identity.name, self._pid, self.subscription is not None
-        return [protocol.command(one, server, context, pid, listening) for one in requests]
+    def commands(
+        self, requests: Sequence[Request], identity: Identity, joining: _Joining | None = None
+    ) -> list[Command]:
+        context = self._context
+        is_current = (
+            context.identity is identity
+            and context.undercount_until == self._undercount_until
+            and context.process is self.observer.process
+        )
+        if not is_current:
+            context = self._make_context(identity)
+        listening = bool(joining or self.subscription)
+        commands = []
+        for request in requests:
+            command = protocol.command(request, identity.name, context.text, self._pid, listening)
+            commands.append((*command, joining.channel) if joining else command)
+        return commands
+
+    def _make_context(self, identity: Identity) -> _Context:
+        until = self._undercount_until
+        process = self.observer.process
+        min_pause = max(until - self._clock(), 0)
+        text = protocol.context(min_pause, identity, self._config.ttl, process, self.channels)
+        context = _Context(identity, until, process, text)
+        if not min_pause:  # else it is out of date in a moment
+            self._context = context
+        return context
 
     async def exchange(
         self, wire: Wire, requests: Sequence[Request], timeout: float
     ) -> list[Outcome]:
-        """The wire must have been greeted, and `presence.good_until` must not have passed."""
-        identity, subscription = self.identity, self.subscription
+        """The wire must have been greeted, and `presence.good_until` must not have passed, unless
+        the requests can go with the join.
+        """
+        identity = self.identity
         if not (identity and wire.identity and wire.identity.run_id == identity.run_id):
             raise Unreachable(f"Another Redis server has taken the place of {self.address}.")
-        if not identity.run_id and self._is_paused(identity):
-            others = [request for request in requests if not _may_be_granted(request)]
-            if len(others) < len(requests):
-                rest = iter(await self.exchange(wire, others, timeout) if others else ())
-                return [
-                    Reply(subscription, PAUSED) if _may_be_granted(r) else next(rest)
-                    for r in requests
-                ]
-        commands = self.commands(requests, identity)
-        replicas, unacknowledged, presence = self._replicas, None, self.presence
+        is_paused = not identity.run_id and self._is_paused(identity)
+        if is_paused and any(map(_may_be_granted, requests)):
+            return await self._exchange_all_but_asks(wire, requests, timeout)
+
+        joining = self._joining
+        if joining and not _are_asks(requests):
+            joining = None
+        subscription = joining.subscription if joining else self.subscription
+        commands = self.commands(requests, identity, joining)
+        results, unacknowledged = await self._call(wire, requests, commands, timeout)
+
+        outcomes: list[Outcome] = []
+        for index, request in enumerate(requests):
+            result = results[index]
+            if type(result) is int and not unacknowledged:  # the usual case
+                self.handed_over = result == protocol.HANDED_OVER
+                outcomes.append(protocol.success(request, result, subscription))
+            elif joining and result == b"early":
+                joining.was_overtaken = True
+                round_trip = self._clock() - request.sent_at
+                self.head_start = min(round_trip * _HEAD_START, _LONGEST_HEAD_START)
+                outcomes.append(Reply(None, EARLY))
+            else:
+                result = self._pass_on_news(request, result)
+                outcome = self._outcome(request, result, identity, subscription, unacknowledged)
+                outcomes.append(outcome)
+        return outcomes
+
+    async def _exchange_all_but_asks(
+        self, wire: Wire, requests: Sequence[Request], timeout: float
+    ) -> list[Outcome]:
+        paused = Reply(self.subscription, PAUSED)
+        others = [request for request in requests if not _may_be_granted(request)]
+        outcomes = iter(await self.exchange(wire, others, timeout) if others else ())
+        return [paused if _may_be_granted(request) else next(outcomes) for request in requests]
+
+    async def _call(
+        self, wire: Wire, requests: Sequence[Request], commands: list[Command], timeout: float
+    ) -> tuple[list[Any], LockUnavailable | None]:
+        """The commands' results, and why their writes don't count, if they don't."""
+        presence = self.presence
+        replicas = self._replicas
         presence.used_at = now = self._clock()
-        if reads_clock := now >= presence.read_clock_at:
+        reads_clock = now >= presence.read_clock_at
+        if reads_clock:
             commands.append(_TIME)
         replicas_matter = replicas.needed or now >= replicas.count_at
+        unacknowledged = None
         try:
-            if replicas_matter and any(one.kind != "unlock" or one.proves for one in requests):
+            if replicas_matter and any(map(_must_reach_replicas, requests)):
                 results, unacknowledged = await replicas.call(wire, commands, timeout)
             else:
                 results = await wire.call(commands, timeout)
@@ -216,22 +346,16 @@ class Link:
             raise
         if reads_clock:
             presence.read_clock(results[-1], now)
-        outcomes: list[Outcome] = []
-        for request in requests:
-            result = results[len(outcomes)]
-            if type(result) is int and not unacknowledged:
-                self.handed_over = result == protocol.HANDED_OVER
-                outcomes.append(protocol.success(request, result, subscription))
-            else:
-                result = protocol.report_expiries(result, request.shard, self._on_expiry)
-                if request.kind == "unlock" and type(result) is bytes:
-                    result, *offers = result.split(b"\n")
-                    for offer in offers:
-                        self.hear(offer)
-                outcomes.append(
-                    self._outcome(request, result, identity, subscription, unacknowledged)
-                )
-        return outcomes
+        return results, unacknowledged
+
+    def _pass_on_news(self, request: Request, result: Any) -> Any:
+        """A result can bring expiries, and offers to our own waiters. Returns the rest of it."""
+        result = protocol.report_expiries(result, request.shard, self._on_expiry)
+        if request.kind == "unlock" and type(result) is bytes:
+            result, *offers = result.split(b"\n")
+            for offer in offers:
+                self.hear(offer)
+        return result
 
     def _outcome(
         self,
@@ -255,6 +379,14 @@ class Link:
         return protocol.reply(request, result, subscription)
 
 
+def _are_asks(requests: Sequence[Request]) -> bool:
+    return all(request.kind == "ask" for request in requests)
+
+
+def _must_reach_replicas(request: Request) -> bool:
+    return request.kind != "unlock" or request.proves
+
+
 def _may_be_granted(request: Request) -> bool:
     """An ask that names no epoch only finds one, or begins its roll call."""
     return request.kind == "ask" and request.epoch.id > 0
@@ -262,8 +394,6 @@ def _may_be_granted(request: Request) -> bool:
 
 def _makes_sure(request: Request, result: int | bytes) -> bool:
     """Whether a holder would rely on it. Waiters keep their places while replicas are away."""
-    return (
-        isinstance(result, int)
-        if request.kind == "ask"
-        else request.kind == "renew" or request.proves
-    )
+    if request.kind == "ask":
+        return isinstance(result, int)
+    return _must_reach_replicas(request)

@@ -1,11 +1,16 @@
-"""The thread that keeps one process subscribed on one server."""
+"""The thread that keeps one process subscribed on one server.
+
+That thread connects, reads all that the server sends, and makes the changes of channels that come
+with time. A caller sends its own join or leave on the same connection. So its ask can follow the
+join at once, and its leave has gone out even if the process is frozen next.
+"""
 
 from __future__ import annotations
 
 import collections
 import logging
-import math
 import random
+import threading
 from collections.abc import Callable
 
 from ...contract.messages import TIMEOUT
@@ -16,8 +21,9 @@ from ...redis_client.subscriber import Subscriber
 from ...utils.backoff import backoff
 from ...utils.clock import monotonic
 from ...utils.coroutines import run_blocking
-from ...utils.threads import Daemon, ThreadAlarm
+from ...utils.threads import Daemon, Mutex, ThreadAlarm
 from .link import Link
+from .presence import Channels
 from .stacks import STACK_REQUEST, answer_stack_request
 
 logger = logging.getLogger("django_redislock")
@@ -25,60 +31,77 @@ logger = logging.getLogger("django_redislock")
 LONGEST_PAUSE = 1.0  # with a connection's set-up, well within a new server's grace
 LOOK_EVERY = 0.25
 _PAUSE_WHEN_REFUSED = 30.0
-_LONGEST_REJOIN = 0.1  # so that a Cluster node that hangs stops no lock on the others
 
 
 class Listener:
     def __init__(self, server: Server, link: Link, on_failure: Callable[[], None]) -> None:
         self.link = link
-        self._server = server
+        self.server = server
         self._on_failure = on_failure
         self._subscriber: Subscriber | None = None
         self._refuses_changes: str | None = None  # the run_id of a server that does
-        self._alarm = ThreadAlarm()
-        # Callers that wait until a roll call would count this process. Those that come through
-        # `rejoin` share one deadline, so that a server that hangs is waited for only once.
-        self._callers: collections.deque[ThreadAlarm] = collections.deque()
-        self._rejoin_by = math.inf
+        self._alarm = ThreadAlarm()  # cuts the pause after a failure short
+        self._callers: collections.deque[ThreadAlarm] = collections.deque()  # in `catch_up`
+        # Changes must reach the server in the order in which they were decided.
+        self._mutex = Mutex(threading.RLock())
+        self._is_changing = False
         self.thread = Daemon("listener", self._run)
+
+    def join(self) -> None:
+        """Send SUBSCRIBE if the process has left. It doesn't wait for the reply."""
+        self.link.presence.used_at = monotonic()
+        self._change_channels(self.link.join)
+
+    def leave(self) -> None:
+        """Send UNSUBSCRIBE if the process is idle. It doesn't wait for the reply."""
+        self._change_channels(self.link.leave)
 
     def catch_up(self) -> None:
         """Wait for the subscription, or for an attempt to fail. A roll call must count a holder."""
         link = self.link
-        self.thread.start()
-        if link.refused or self._server.closed:
+        if link.refused or self.server.closed:
             return
-        caller = self._join_soon()
-        if not link.is_counted():
+        self.join()
+        caller = ThreadAlarm()
+        self._callers.append(caller)
+        self._alarm.ring()
+        if not link.needs_no_wait():
             caller.wait(TIMEOUT)
         link.require_presence()
-
-    def rejoin(self) -> Callable[[], object]:
-        """Start to subscribe again. Returns a function that waits briefly, and never fails."""
-        give_up_at = self._rejoin_by = min(self._rejoin_by, monotonic() + _LONGEST_REJOIN)
-        joined = self._join_soon()
-        return lambda: joined.wait(give_up_at - monotonic())
 
     def hang_up(self) -> None:
         self.link.unsubscribed()
         if subscriber := self._subscriber:
             subscriber.close()
 
-    def _join_soon(self) -> ThreadAlarm:
-        """The alarm rings once a roll call would count this process, or an attempt has failed."""
-        self.link.presence.used_at = monotonic()
-        self._callers.append(caller := ThreadAlarm())
-        self._alarm.ring()
-        return caller
+    def _change_channels(self, decide: Callable[[], Channels | None]) -> None:
+        """If it is cut short, nobody knows which channels we have, so the listener starts anew."""
+        with self._mutex:
+            subscriber = self._subscriber
+            if not (subscriber and self.link.has_listener):
+                return
+            if self._is_changing:  # a finalizer or a signal's handler has come in between
+                self.hang_up()
+                return
+            try:
+                self._is_changing = True
+                if channels := decide():
+                    subscriber.change_to(channels)
+            except BaseException as error:
+                self.hang_up()
+                if not isinstance(error, LockUnavailable):
+                    raise
+            finally:
+                self._is_changing = False
 
     def _wake_callers(self) -> None:
         while self._callers:
             self._callers.popleft().ring()
-        self._rejoin_by = math.inf
 
     def _run(self) -> None:
-        failures, chance = 0, random.Random()
-        while not self._server.closed:
+        failures = 0
+        chance = random.Random()
+        while not self.server.closed:
             began = monotonic()
             try:
                 self._listen()
@@ -87,7 +110,7 @@ class Listener:
             except LockUnavailable as error:
                 logger.debug("The subscription failed: %s", error)
             except Exception:
-                if not self._server.closed:
+                if not self.server.closed:
                     logger.exception("The subscription failed.")
             # One that breaks as soon as it is made must not be made again in a busy loop.
             lasted = self._subscriber and monotonic() > began + LOOK_EVERY
@@ -111,37 +134,45 @@ class Listener:
             link.refused = True
 
     def _listen(self) -> None:
-        link, connection = self.link, self._server.connect()
-        try:
-            run_blocking(link.greet(connection))
-            assert connection.identity
-            link.presence.is_fixed = connection.identity.run_id == self._refuses_changes
-            channels = run_blocking(link.first_channels(connection))
-            self._subscriber = subscriber = Subscriber(connection, *channels)
-        except BaseException:
-            connection.close()
-            raise
-        link.subscribed(connection.identity)
-        while link.listening and not self._server.closed:
-            if not subscriber.changing:
-                link.channels_confirmed()
-                if wanted := link.next_channels():
-                    subscriber.change_to(wanted)
-            if self._callers and link.is_counted():
+        link = self.link
+        subscriber = self._subscribe()
+
+        def keep_up() -> Channels | None:
+            if subscriber.changing:
+                return None
+            link.channels_confirmed()
+            return link.keep_up()
+
+        while link.has_listener and not self.server.closed:
+            self._change_channels(keep_up)
+            if self._callers and link.needs_no_wait():
                 self._wake_callers()
             began = monotonic()  # before the read, which a stall of our own could outlast
-            if link.presence.idle and not subscriber.changing:
-                # No message comes now, and unlike a read, this sleep can be cut short.
-                if not self._alarm.wait(LOOK_EVERY):
-                    subscriber.read(0)
-            elif (text := subscriber.read(LOOK_EVERY)) is not None:
+            text = subscriber.read(LOOK_EVERY)
+            if text is not None:
                 self._hear(text)
             elif subscriber.changing and link.presence.is_overdue(began):
                 return
 
+    def _subscribe(self) -> Subscriber:
+        link = self.link
+        connection = self.server.connect()
+        try:
+            run_blocking(link.greet_listener(connection))
+            assert connection.identity
+            link.presence.is_fixed = connection.identity.run_id == self._refuses_changes
+            subscriber = Subscriber(connection, *link.presence.join(monotonic()))
+        except BaseException:
+            connection.close()
+            raise
+        self._is_changing = False  # in case a signal's exception has left it set
+        self._subscriber = subscriber
+        link.subscribed(connection.identity)
+        return subscriber
+
     def _hear(self, text: bytes) -> None:
         link = self.link
         if text.startswith(STACK_REQUEST):
-            answer_stack_request(self._server, link.channels, link.observer.runner_of, text)
+            answer_stack_request(self.server, link.channels, link.observer.runner_of, text)
         else:
             link.hear(text)

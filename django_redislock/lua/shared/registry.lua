@@ -73,7 +73,7 @@ local function commit()
   for i = 1, #deleted, 1000 do
     redis.call('HDEL', REGISTRY, unpack(deleted, i, math.min(i + 999, #deleted)))
   end
-  -- Messages only speed things up, and an ACL user may have no channels.
+  -- An ACL user may have no channels. Its processes then know that they hear nothing.
   for i = 1, #outbox do
     redis.pcall('PUBLISH', outbox[i][1], outbox[i][2])
   end

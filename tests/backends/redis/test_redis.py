@@ -5,9 +5,7 @@ import gc
 import random
 import select
 import socket
-import threading
 import time
-from unittest import mock
 
 import pytest
 
@@ -16,7 +14,7 @@ from django_redislock.backends.redis import scripts
 from django_redislock.leases.lease import state_of
 
 from ...support.jobs import hold
-from ...support.locks import SHORT_TTL, is_free, leftovers, wait_until_held_for, waiters
+from ...support.locks import is_free, leftovers, waiters
 from ...support.waiting import await_until, wait_until
 
 
@@ -223,13 +221,3 @@ def test_a_release_frees_the_lock_that_the_keeper_has_found_dropped(server, capl
     wait_until(lambda: "dropped unreleased" in caplog.text)
     lease.release()
     assert is_free()
-
-
-@pytest.mark.slow
-def test_a_thread_that_failed_to_start_is_started_by_the_next_caller(server, monkeypatch):
-    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError))
-    with pytest.raises(RuntimeError):
-        distributed_lock("a").acquire()
-    monkeypatch.undo()
-    with distributed_lock("a", ttl=SHORT_TTL):
-        wait_until_held_for(1.7 * SHORT_TTL)

@@ -72,6 +72,22 @@ def flush_just_after_a_return(world):
     world.deal(faults.flush)
 
 
+@plot(mixed=False, waits=[10], long_turns=1)
+def ask_that_overtakes_its_subscription(world):
+    """If that ask were granted, the roll call would neither count its holder nor be heard."""
+    host = world.hosts[0]
+    host.resting = True
+    world.clockwork.run(40, until=lambda: host not in world.primary.listeners())
+    host.resting = False
+    world.clockwork.run(0.05)
+    for connection in host.connections:
+        if connection.channels:
+            world.deal(faults.delay_requests, connection, world.chance.uniform(1.2, 1.8))
+    sends(world, "ask")
+    pause(world, 0.05, 0.2)
+    world.deal(faults.flush)
+
+
 @plot(mixed=False, long_turns=0)
 def flush_while_an_idle_process_is_frozen(world):
     world.deal(conditions.frozen_while_idle)

@@ -7,16 +7,22 @@ LUA = None
 PROTECTIONS = {
     "idle-process-leaves": (
         "flush-while-an-idle-process-is-frozen",
-        Presence._may_leave,
-        "return now",
-        "return False and now",
+        Presence.leave,
+        "if self.has_left or",
+        "if True or",
     ),
     "not-awaited-twice": ("frozen-through-two-roll-calls", LUA, "presence.deadline < now", "false"),
     "rejoin-before-asking": (
         "flush-just-after-a-return",
-        Presence.next_channels,
+        Presence.leave,
         "self.good_until = -math.inf",
         "pass",
+    ),
+    "ask-after-its-join": (
+        "ask-that-overtakes-its-subscription",
+        LUA,
+        "if joined and",
+        "if false and",
     ),
     "renew-before-asking": (
         "flush-just-after-a-return",

@@ -33,9 +33,9 @@ PROTECTIONS = {
     "wait-until-the-deadline": ("flush-in-a-stall", LUA, "presence.deadline < now", "true"),
     "idle-only-without-tickets": (
         "flush-in-a-stall",
-        Presence._may_leave,
-        " and self._observer.is_idle()",
-        "",
+        Presence._is_idle,
+        "self._observer.is_idle()",
+        "True",
     ),
     "drop-abandoned": (
         "snapshot-from-before-the-grant",
@@ -87,7 +87,12 @@ PROTECTIONS = {
         "intent.restore and roll_call or",
         "intent.restore or",
     ),
-    "grace-on-new-server": ("long-restart", Link.commands, "max(until - self._clock(), 0)", "0"),
+    "grace-on-new-server": (
+        "long-restart",
+        Link._make_context,
+        "max(until - self._clock(), 0)",
+        "0",
+    ),
     "subscription-follows": (
         "flush-in-a-stall-after-a-failover",
         Link.forget,
@@ -97,7 +102,7 @@ PROTECTIONS = {
     "pause-without-info": (
         "snapshot-on-a-server-without-a-name",
         Link.exchange,
-        "if not identity.run_id and",
+        "if is_paused and",
         "if False and",
     ),
     "offer-needs-replica": (

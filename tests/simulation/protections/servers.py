@@ -21,7 +21,7 @@ PROTECTIONS = {
     "busy-is-no-refusal": (None, errors._of_reply, "return Slow(", "return Refused("),
     "replicas": (
         "callers-on-both-sides-of-a-failover",
-        Link.exchange,
+        Link._call,
         "replicas.needed or",
         "False and",
     ),
