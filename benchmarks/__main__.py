@@ -13,7 +13,8 @@ from tests.support import child_setup  # noqa: F401
 from tests.support.servers import RedisServer
 
 from . import report
-from .workloads import GRANTS, LARGE, UNCONTENDED, USUAL, Bench
+from .bench import Bench
+from .workloads import LARGE, USUAL
 
 PACKAGES = ("Django", "django-redis", "redis", "django-vcache", "python-redis-lock", "pottery")
 
@@ -42,5 +43,5 @@ if __name__ == "__main__":
                     results.setdefault(measure, {}).setdefault(contender, []).append(value)
 
     print("", *report.table(results), sep="\n")
-    if args.chart and {UNCONTENDED, GRANTS} <= results.keys():
+    if args.chart and report.PANELS.keys() <= results.keys():
         args.chart.write_text(report.chart(results))

@@ -8,19 +8,21 @@ import threading
 import time
 import tracemalloc
 
+from django.core.cache import cache
 from django_redis import get_redis_connection
+from redis.exceptions import LockNotOwnedError
 
 from django_redislock import distributed_lock, get_lock
 from tests.support.proxy import Proxy
 
-from .contenders import async_lock_maker, lock_maker
+from .contenders import OURS, async_lock_maker, lock_maker
 
 INSIDE = 0.001
 
 
 def delay_traffic(parent, port, delay):
-    with Proxy(port, delay) as proxy:
-        parent.send(proxy.url)
+    with Proxy(port, delay, handshake=2 * delay) as proxy:  # TCP's takes a round trip
+        parent.send(proxy.port)
         parent.recv()
 
 
@@ -36,6 +38,39 @@ def take_and_free(parent, contender, others_held=0):
                 with lock("free"):
                     pass
             parent.send((time.perf_counter() - started) / count * 1e6)
+
+
+def take_and_free_on_loop(parent, contender):
+    """For each message that arrives, send the microseconds of one turn."""
+
+    async def main():
+        lock = async_lock_maker(contender)
+        while parent.recv():
+            started = time.perf_counter()
+            async with lock("free"):
+                pass
+            parent.send((time.perf_counter() - started) * 1e6)
+
+    asyncio.run(main())
+
+
+def take_first_lock(parent, contender):
+    """Microseconds for a process's first turn, with the making of its client."""
+    started = time.perf_counter()
+    with (distributed_lock if contender == OURS else lock_maker(contender))("free"):
+        pass
+    return (time.perf_counter() - started) * 1e6
+
+
+def clear_the_cache_in_jobs(parent, contender):
+    """For each count that arrives, send the microseconds of one job."""
+    lock = lock_maker(contender)
+    while count := parent.recv():
+        started = time.perf_counter()
+        for _ in range(count):
+            with contextlib.suppress(LockNotOwnedError), lock("free"):  # redis-py's is lost
+                cache.clear()
+        parent.send((time.perf_counter() - started) / count * 1e6)
 
 
 def ping_twice(parent):

@@ -4,7 +4,16 @@ from html import escape
 from statistics import median
 
 from .contenders import ALL, OURS
+from .patterns import FIRST_LOCK, NOW_AND_THEN
 from .workloads import GRANTS, LONGEST_WAIT, UNCONTENDED
+
+PANELS = {
+    NOW_AND_THEN: "lower",
+    FIRST_LOCK: "lower",
+    UNCONTENDED: "lower",
+    LONGEST_WAIT: "lower",
+    GRANTS: "higher",
+}
 
 
 def number(value):
@@ -26,14 +35,13 @@ def table(results):
 
 
 def chart(results):
-    panels = {UNCONTENDED: "lower", LONGEST_WAIT: "lower", GRANTS: "higher"}
     parts, y = [], 8
-    for measure, better in panels.items():
+    for measure, better in PANELS.items():
         y += 24
         parts.append(
             f'<text x="12" y="{y}" font-weight="bold">{measure} ({better} is better)</text>'
         )
-        medians = {name: median(results[measure][name]) for name in ALL}
+        medians = {name: median(results[measure][name]) for name in ALL if name in results[measure]}
         for name, value in medians.items():
             y += 22
             width = max(1, 380 * value / max(medians.values()))

@@ -1,52 +1,17 @@
 """Each workload yields (measure, contender, value), once for each round."""
 
-import contextlib
 import functools
 import statistics
 import time
 
-from tests.support.children import Child
-from tests.support.servers import cache_settings
-
 from . import interfaces as rows
-from . import jobs
+from . import jobs, patterns, server_cpu
 from .contenders import ALL, CACHE_LOCK, FASTEST, OURS, REDIS_LOCK, RENEWING
 
 UNCONTENDED = "Take and free, µs"
 P99_WAIT = "8 processes: p99 wait, ms"
 LONGEST_WAIT = "8 processes: longest wait, ms"
 GRANTS = "8 processes: grants a second"
-
-
-class Bench:
-    def __init__(self, stack, server, rounds):
-        self.stack, self.server, self.rounds, self.url = stack, server, rounds, server.url
-
-    def start(self, job, *args):
-        # The peers need a connection for each waiter, and no timeout while they block.
-        pool = {"max_connections": 2000, "socket_timeout": None}
-        caches = cache_settings(self.url, CONNECTION_POOL_KWARGS=pool)
-        child = Child(job, *args, CACHES=caches, REDISLOCK={})
-        self.stack.callback(child.kill)
-        return child
-
-    def run(self, job, *args):
-        with self.alone() as bench:
-            return bench.start(job, *args).recv(300)
-
-    @contextlib.contextmanager
-    def alone(self):
-        """Leaves no process and no key behind."""
-        with contextlib.ExitStack() as stack:
-            bench = Bench(stack, self.server, self.rounds)
-            bench.url = self.url
-            yield bench
-        self.server.client.flushall()
-
-
-def _ask(child, message):
-    child.send(message)
-    return child.recv()
 
 
 def _p99_ms(waits):
@@ -57,24 +22,24 @@ def uncontended(bench, turns=500):
     children = {name: bench.start(jobs.take_and_free, name) for name in ALL}
     children["two bare PINGs"] = bench.start(jobs.ping_twice)
     for child in children.values():
-        _ask(child, turns // 4)
+        child.ask(turns // 4)
     for _ in range(3 * bench.rounds):
         for name, child in children.items():
-            yield UNCONTENDED, name, _ask(child, turns)
+            yield UNCONTENDED, name, child.ask(turns)
     for name in ALL:
-        sent = _commands_sent(bench.server, lambda: _ask(children[name], 100))  # noqa: B023
+        sent = _commands_sent(bench.server, lambda: children[name].ask(100))  # noqa: B023
         yield "Take and free, round trips", name, round(sent / 100)
 
 
 def after_a_pause(bench):
-    """An idle process of ours has left the roll call, and must first subscribe again."""
+    """A process of ours joins the roll call for such a lock, and leaves it again."""
     children = {name: bench.start(jobs.take_and_free, name) for name in FASTEST}
     for child in children.values():
-        _ask(child, 10)
+        child.ask(10)
     for _ in range(2 * bench.rounds + 1):
         for name, child in children.items():
             time.sleep(1 / len(children))
-            yield "Take and free after an idle second, µs", name, _ask(child, 1)
+            yield "Take and free after an idle second, µs", name, child.ask(1)
 
 
 def interfaces(bench, turns=200):
@@ -84,7 +49,7 @@ def interfaces(bench, turns=200):
             continue
         for round_ in range((3 if locks <= turns else 1) * bench.rounds + 1):
             for name, child in children.items():
-                if (cost := _ask(child, (title, turns))) and round_:  # the first warms up
+                if (cost := child.ask((title, turns))) and round_:  # the first warms up
                     yield f"{title}, µs", name, cost
 
 
@@ -106,7 +71,8 @@ def contended(bench, seconds=1.5):
 
 
 def delayed(bench):
-    bench.url = bench.start(jobs.delay_traffic, bench.server.port, 0.0005).recv()
+    port = bench.start(jobs.delay_traffic, bench.server.port, 0.0005).recv()
+    bench.url = f"redis://127.0.0.1:{port}/0"
     few_turns = functools.partial(uncontended, turns=20), functools.partial(interfaces, turns=10)
     for workload in (*few_turns, after_a_pause, contended, tasks):
         with bench.alone() as own:
@@ -170,7 +136,7 @@ def tasks(bench, seconds=1.5):
 def scaling(bench):
     def turn(own, others_held=0):
         child = own.start(jobs.take_and_free, OURS, others_held)
-        return statistics.median(_ask(child, 1000) for _ in range(5))
+        return statistics.median(child.ask(1000) for _ in range(5))
 
     def with_locks(count):
         with bench.alone() as own:
@@ -213,5 +179,14 @@ def _commands_sent(server, activity):
     return sent
 
 
-USUAL = (uncontended, interfaces, after_a_pause, contended, tasks, delayed)
+USUAL = (
+    *patterns.ALL,
+    server_cpu.server_cpu,
+    uncontended,
+    interfaces,
+    after_a_pause,
+    contended,
+    tasks,
+    delayed,
+)
 LARGE = (evicting, waiting, holding, scaling)
