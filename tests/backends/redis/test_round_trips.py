@@ -86,7 +86,7 @@ def test_a_first_lock_opens_both_connections_at_once_and_greets_each_in_one_batc
 ):
     assert start_newcomer(spawn, CACHES=server.caches).ask("a")  # it loads the scripts
     newcomer, proxy.writes = start_newcomer(spawn), []
-    greetings = [proxy.delay_request(b"INFO") for _ in range(2)]
+    greetings = [proxy.delay_request(b"replication") for _ in range(2)]
     newcomer.send("a")
     wait_until(lambda: greetings[0].is_caught() and greetings[1].is_caught())
     for greeting in greetings:
