@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 
 from .exceptions import InvalidLock, LockLost
 from .leases.lease import Lease
-from .leases.scope import open_scopes
+from .leases.scope import covering_scopes
 
 
 def fenced_update(queryset: QuerySet[Any], field: str, /, **values: Any) -> int:
@@ -51,9 +51,7 @@ def _take_lease(queryset: QuerySet[Any], values: dict[str, Any]) -> Lease:
             return given
         if given is not None:
             raise InvalidLock(f"lease must be a Lease, not {given!r}.")
-    leases: dict[int, Lease] = {
-        lease.fence: lease for scope in open_scopes() if (lease := scope.lease)
-    }
+    leases: dict[int, Lease] = {state.fence: scope.lease for scope, state in covering_scopes()}
     if not leases:
         raise InvalidLock(
             "fenced_update() works only inside a distributed_lock scope, or with lease=."

@@ -21,7 +21,7 @@ from .exceptions import InvalidLock, LockMisconfigured
 from .leases.lease import Lease, current_lease, state_of
 from .leases.options import check_options
 from .leases.state import LeaseState
-from .names import check_names, in_namespace
+from .names import check_names, in_namespace, refuse_templates
 from .orm.transaction import FAILED
 from .redis_client.topology import FixedServers, Topology
 from .utils import testruns
@@ -76,6 +76,7 @@ def held_elsewhere(
 ) -> Iterator[None]:
     """Hold locks as another process would: nothing re-enters them, and no signal is sent."""
     options = check_options(shared=shared, limit=limit, using=using)
+    refuse_templates(check_names(key))
     names = in_namespace(check_names(key), get_backend(using).config)
     held = contextlib.ExitStack()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from typing import Any
@@ -11,7 +12,9 @@ from django.core.management.base import BaseCommand
 
 from ..exceptions import InvalidLock
 from ..leases.options import Options
-from .call import Call, Key, LockedFunction
+from ..leases.runners import on_event_loop
+from .call import Call, Key, LockedFunction, resolve
+from .generators import NOT_A_CONTEXT_MANAGER, async_generator_function, generator_function
 
 _TASK_QUEUES = {
     "celery.": "Celery's",
@@ -23,6 +26,10 @@ _TASK_QUEUES = {
     "taskiq.": "Taskiq's",
 }
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+_CONTEXT_MANAGER_HELPERS = (
+    contextlib.contextmanager(iter).__code__,
+    contextlib.asynccontextmanager(aiter).__code__,
+)
 
 
 def decorate(target: Any, key: Key, options: Options) -> Any:
@@ -31,6 +38,8 @@ def decorate(target: Any, key: Key, options: Options) -> Any:
     if isinstance(target, type):
         target.handle = decorate(target.handle, key, options)  # type: ignore[attr-defined]
         return target
+    if options.on_busy == "retry":
+        refuse_a_generator(target)
     if options.on_busy != "retry":
         return wrap(LockedFunction(target, key, options), Call)
     # Late, since the tasks are built on this module.
@@ -42,15 +51,31 @@ def decorate(target: Any, key: Key, options: Options) -> Any:
 
 
 def wrap(locked: LockedFunction, make_call: type[Call]) -> Any:
+    """A function of the same kind as the target, since frameworks ask what kind a view is."""
     target = locked.function
+    has_methods = locked.options.methods is not None
+    wraps_async_generator = inspect.isasyncgenfunction(inspect.unwrap(target))
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if has_methods and locked.is_exempt(args, kwargs):
+            return target(*args, **kwargs)
+        if wraps_async_generator and on_event_loop():  # which a wait here would block
+            return async_generator_function(async_wrapper)(*args, **kwargs)
         return make_call(locked, args, kwargs).run()
 
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
+        if has_methods and locked.is_exempt(args, kwargs):
+            return await resolve(target(*args, **kwargs))
         return await make_call(locked, args, kwargs).arun()
 
-    chosen: Any = functools.wraps(target)(async_wrapper if iscoroutinefunction(target) else wrapper)
+    chosen: Any = wrapper
+    if iscoroutinefunction(target):
+        chosen = async_wrapper
+    elif inspect.isgeneratorfunction(target):
+        chosen = generator_function(wrapper)
+    elif inspect.isasyncgenfunction(target):
+        chosen = async_generator_function(async_wrapper)
+    functools.update_wrapper(chosen, target)
     # Celery checks a task's arguments by this, and does not follow __wrapped__.
     # method_decorator would copy that of its stand-in function onto the real method.
     if locked.signature != _ANY_ARGUMENTS:
@@ -78,16 +103,21 @@ def _refuse_what_cannot_be_locked(target: Any) -> None:
                 f"{target.__name__} is a class, but not a management command. "
                 "Put @distributed_lock on the method that does the work."
             )
-    else:
-        refuse_a_generator(target)
+    elif _makes_a_context_manager(inspect.unwrap(target, stop=_makes_a_context_manager)):
+        raise InvalidLock(NOT_A_CONTEXT_MANAGER)
+
+
+def _makes_a_context_manager(function: Any) -> bool:
+    """Whether it is what `@contextmanager` or its async twin returns."""
+    code = getattr(function, "__code__", None)
+    return code in _CONTEXT_MANAGER_HELPERS
 
 
 def refuse_a_generator(target: Any) -> None:
-    if any(
-        inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-        for function in (target, inspect.unwrap(target))
-    ):
-        raise InvalidLock(
-            f"{getattr(target, '__qualname__', target)} is a generator, so its body would run "
-            "after the lock is released. Use `with distributed_lock(...)` inside it."
-        )
+    """For a task, which its queue would call and never read."""
+    for function in (target, inspect.unwrap(target)):
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidLock(
+                f"{getattr(target, '__qualname__', target)} is a generator, so a task queue would "
+                "never run its body. Read it in a plain function, and make that the task."
+            )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from django.core.handlers.asgi import ASGIHandler
@@ -13,10 +14,9 @@ from django.core.signals import request_finished, request_started
 from django.dispatch import receiver
 from django.http import StreamingHttpResponse
 
-from ..leases.async_scope import AsyncScope
-from ..leases.endings import abandon, end_here
-from ..leases.lease import Lease, state_of
-from ..leases.scope import Scope
+from ..leases.outcome import ending_of, has_succeeded
+from ..leases.steps import Steps
+from ..orm.transaction import FAILED
 
 _this_thread = threading.local()
 
@@ -41,8 +41,9 @@ def requests_of_this_thread() -> Requests | None:
 @receiver(request_started)
 def _begin_request(sender: Any, **kwargs: Any) -> None:
     if _is_server(sender):
-        _this_thread.requests = requests = requests_of_this_thread() or Requests()
+        requests = requests_of_this_thread() or Requests()
         requests.running += 1
+        _this_thread.requests = requests
 
 
 @receiver(request_finished)
@@ -61,15 +62,10 @@ def _is_server(handler: Any) -> bool:
 
 
 def keep_until_closed(
-    response: StreamingHttpResponse, scope: Scope, requests: Requests | None
+    response: StreamingHttpResponse, steps: Steps, requests: Requests | None
 ) -> None:
-    """Give the lease to the response, and let the view's own scope re-enter it."""
-    lease, state = scope.lease, scope.state
-    if not (lease and state and state.running):  # released, so as to stream without it
-        return
     stream_class = _AsyncStream if response.is_async else _SyncStream
-    stream = stream_class(response.streaming_content, lease)
-    scope.state = state.reenter()
+    stream = stream_class(response, steps)
     response.streaming_content = stream  # the response will call its close()
     if requests:
         requests.streams.add(stream)
@@ -77,74 +73,53 @@ def keep_until_closed(
 
 def _abandon(streams: Iterable[_Stream]) -> None:
     for stream in streams:
-        stream.abandon()
+        stream.steps.abandon()
 
 
 class _Stream:
-    def __init__(self, chunks: Any, lease: Lease) -> None:
-        self._chunks = chunks
-        self._lease = lease
-        self._state = state_of(lease)
-        self._stops_on_loss = self._state.options.on_lost == "raise"
-        self._complete = False
-        self.abandon = weakref.finalize(self, abandon, self._state)  # runs at most once
-        self.abandon.atexit = False
+    def __init__(self, response: Any, steps: Steps) -> None:
+        self.steps = steps
+        self._chunks: Any = response.streaming_content
+        self._ending_if_complete = ending_of(result=response)
+        self._is_complete = False
+        # A generator's `finally` blocks are its last step. Django has no public way to its close().
+        self._closers: list[Callable[[], None]] = response._resource_closers[:]
+        response._resource_closers.clear()
 
     def close(self) -> None:
-        if self.abandon.detach():
-            end_here(self._state, self._complete)
+        try:
+            while self._closers:
+                with contextlib.suppress(Exception):  # as Django does
+                    self.steps.run(self._closers.pop(0))
+        finally:
+            self.steps.end(self._ending_if_complete if self._is_complete else FAILED)
+
+    def _note_end(self, error: BaseException) -> bool:
+        """Returns whether the work is complete, so that a loss is worth raising."""
+        is_read = isinstance(error, StopIteration | StopAsyncIteration)
+        self._is_complete = is_read or has_succeeded(error)
+        return self._is_complete
 
 
 class _SyncStream(_Stream, Iterator[bytes]):
     def __next__(self) -> bytes:
-        self._check()
-        scope = Scope()
-        scope.state = self._state
+        self.steps.check()
         try:
-            scope.open(self._lease)
-            return next(self._chunks)  # type: ignore[no-any-return]
-        except StopIteration:
-            self._check()
-            self._complete = True
+            chunk: bytes = self.steps.run(next, self._chunks)
+        except BaseException as error:
+            if self._note_end(error):
+                self.steps.check()
             raise
-        finally:
-            scope.state = None
-            scope.close()
-
-    def _check(self) -> None:
-        if self._stops_on_loss:
-            self._lease.check()
+        return chunk
 
 
 class _AsyncStream(_Stream, AsyncIterator[bytes]):
-    _interrupted: AsyncScope | None = None
-
     async def __anext__(self) -> bytes:
-        await self._check()
-        scope = AsyncScope()
-        scope.state = self._state
-        scope.open(self._lease)
+        await self.steps.acheck()
         try:
-            chunk: bytes = await anext(self._chunks)
+            chunk: bytes = await self.steps.arun(anext(self._chunks))
         except BaseException as error:
-            cancelled_by_us = scope.stop_watching(error)
-            scope.step_out()  # ORM work may go on, until close() runs on its thread
-            self._interrupted = scope
-            if cancelled_by_us or isinstance(error, StopAsyncIteration):
-                await self._check()
-                self._complete = True
+            if self._note_end(error):
+                await self.steps.acheck()
             raise
-        scope.stop_watching(None)
-        scope.state = None
-        scope.close()
         return chunk
-
-    def close(self) -> None:
-        if scope := self._interrupted:
-            scope.state = None
-            scope.close()
-        super().close()
-
-    async def _check(self) -> None:
-        if self._stops_on_loss:
-            await self._lease.acheck()

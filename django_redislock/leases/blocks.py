@@ -4,9 +4,14 @@ Many blocks may share one `Lock`, and `__exit__` isn't told which of them is end
 it sure to run: Python can deliver a signal's exception before its first line.
 
 But `with` and `ExitStack` look `__exit__` up just before they call `__enter__`, and keep the
-result for just as long as the block lasts. So each lookup gives a new callable, for a new
-scope, which the `__enter__` that follows opens. If the callable is dropped while its scope
-has not ended, the scope is abandoned.
+result for just as long as the block lasts. So:
+
+1. Each lookup makes a `_Block`, and gives a new callable that alone refers to it.
+2. The `__enter__` that follows in the same thread *pairs* its scope with that block.
+3. Calling the callable ends that scope. If the callable is dropped first, the scope is abandoned.
+
+A caller who calls both methods by hand has no such lookup. Its scopes are *unpaired*, and an exit
+that has no scope of its own ends the innermost one of the same manager.
 """
 
 from __future__ import annotations
@@ -20,121 +25,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .async_scope import AsyncScope
+from .outcome import ending_of
 from .runners import current_runner
 from .scope import Scope, open_scopes
 
 T = TypeVar("T")
-S = TypeVar("S", bound=Scope)
 
 _STACK_ENTRIES = ("enter_context", "enter_async_context")
-
-
-class _Block:
-    """What one lookup of `__exit__` knows. Only the callable that the lookup gave refers to it."""
-
-    __slots__ = ("manager", "scope", "watch")
-
-    def __init__(self, manager: ContextManager[Any] | None) -> None:
-        self.manager = manager
-        self.scope: Any = None
-        self.watch: weakref.ref[Any] | None = None
-
-
-class _LatestLookup(threading.local):
-    exit: weakref.ref[partial[Any]] | None = None
-
-
-_latest = _LatestLookup()
-
-
-class _Exit:
-    def __init__(self, function: Any) -> None:
-        self._function = function
-
-    def __get__(self, manager: ContextManager[Any] | None, owner: type | None = None) -> Any:
-        # A partial has no frame, so no traceback can keep it alive.
-        if manager is None:
-            exit = partial(self._function, _Block(None))
-        else:
-            exit = partial(self._function, _Block(manager), manager)
-        _latest.exit = weakref.ref(exit)
-        return exit
-
-
-def _begin(manager: ContextManager[Any], scope: S) -> S:
-    exit, _latest.exit = _latest.exit and _latest.exit(), None
-    block: _Block | None = exit.args[0] if exit else None
-    # A stack looks it up on the class, and does so in push() too, where no entry follows.
-    if block is None or not (
-        block.manager is manager or sys._getframe(2).f_code.co_name in _STACK_ENTRIES
-    ):
-        _unpaired.setdefault(manager, []).append(scope)
-        return scope
-    # Python calls a weak reference's callback only if the reference itself is not garbage. If a
-    # suspended generator is collected, it must not be called: the generator's `finally` blocks
-    # are still to run, under the lock. So only the block keeps it. An ExitStack that is collected
-    # runs no exit, so there the scope keeps it too.
-    block.watch = weakref.ref(exit, scope.abandon)
-    if block.manager is None:
-        scope.watch = block.watch
-    block.scope = scope
-    return scope
-
-
-# The scopes of callers who call __enter__() by hand, and look __exit__ up only afterwards.
-_unpaired: dict[ContextManager[Any], list[Any]] = {}
-
-
-def _scope_of(block: _Block, manager: ContextManager[Any]) -> Any:
-    if scope := block.scope:
-        block.scope = None  # the exit may be kept, and used again after an entry by hand
-        return scope
-    scopes, runner = _unpaired.get(manager, []), current_runner()
-    ours = (
-        [scope for scope in open_scopes() if scope in scopes][:1]
-        or [scope for scope in scopes if scope.runner is runner]
-        or scopes
-    )
-    if not ours:
-        raise RuntimeError(f"{manager!r} is left more often than it was entered.")
-    scopes.remove(scope := ours[-1])
-    if not scopes:
-        del _unpaired[manager]
-    return scope
-
-
-def _failed(manager: ContextManager[Any], scope: Scope) -> None:
-    scope.abandon()
-    if scope in (scopes := _unpaired.get(manager, [])):
-        scopes.remove(scope)
-        if not scopes:
-            del _unpaired[manager]
-
-
-def _exit(block: _Block, manager: ContextManager[Any], kind: Any, error: Any, trace: Any) -> None:
-    scope = _scope_of(block, manager)
-    try:
-        scope.exit(error)
-    finally:
-        if scope.state:
-            scope.abandon()
-        scope.watch = block.watch = None
-
-
-def _aexit(block: _Block, manager: ContextManager[Any], kind: Any, error: Any, trace: Any) -> Any:
-    scope = _scope_of(block, manager)
-    leaving = _leave(block, scope, error)
-    # `async with` drops its exit before it awaits the result.
-    scope.watch = block.watch = weakref.ref(leaving, scope.abandon)
-    return leaving
-
-
-async def _leave(block: _Block, scope: AsyncScope, error: BaseException | None) -> None:
-    try:
-        await scope.aexit(error)
-    finally:
-        scope.abandon()
-        scope.watch = block.watch = None
 
 
 class ContextManager(Generic[T]):
@@ -149,24 +46,27 @@ class ContextManager(Generic[T]):
         raise NotImplementedError
 
     def __enter__(self) -> T:
-        scope = _begin(self, Scope())
+        scope = Scope()
+        _pair(self, scope)
         try:
             return self._open(scope)
         except BaseException:
-            _failed(self, scope)
+            _give_up(scope)
             raise
 
     def __aenter__(self) -> Coroutine[Any, Any, T]:
-        return self._enter(_begin(self, AsyncScope()))
+        scope = AsyncScope()
+        _pair(self, scope)  # now, since another task may look an exit up before the result runs
+        return self._enter(scope)
 
     async def _enter(self, scope: AsyncScope) -> T:
         try:
             return await self._aopen(scope)
         except BaseException:
-            _failed(self, scope)
+            _give_up(scope)
             raise
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # the end of this module has the real ones
 
         def __exit__(
             self,
@@ -182,6 +82,141 @@ class ContextManager(Generic[T]):
             traceback: TracebackType | None,
         ) -> None: ...
 
-    else:
-        __exit__ = _Exit(_exit)
-        __aexit__ = _Exit(_aexit)
+
+# 1. The lookup.
+
+
+class _Block:
+    __slots__ = ("manager", "scope", "watch")
+
+    def __init__(self, manager: object) -> None:
+        self.manager = manager  # None for a lookup on the class, as a stack makes it
+        self.scope: Scope | None = None
+        self.watch: object = None  # the weak reference that abandons the scope
+
+
+class _LatestLookup(threading.local):
+    exit: weakref.ref[partial[Any]] | None = None
+
+
+_latest = _LatestLookup()
+
+
+class _NewExitForEachLookup:
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __get__(self, manager: object, owner: type | None = None) -> Any:
+        # A partial has no frame, so no traceback can keep it alive.
+        if manager is None:
+            exit = partial(self._function, _Block(None))
+        else:
+            exit = partial(self._function, _Block(manager), manager)
+        _latest.exit = weakref.ref(exit)
+        return exit
+
+
+# 2. The entry.
+
+_unpaired: dict[object, list[Scope]] = {}  # by manager
+
+
+def _pair(manager: object, scope: Scope) -> None:
+    scope.manager = manager
+    exit = _latest.exit() if _latest.exit else None
+    _latest.exit = None
+    # A stack also looks an exit up in push(), where no entry follows.
+    if not exit or not (exit.args[0].manager is manager or _is_entered_by_a_stack()):
+        _unpaired.setdefault(manager, []).append(scope)
+        return
+    block: _Block = exit.args[0]
+    # Python calls a weak reference's callback only if the reference itself is not garbage. If a
+    # suspended generator is collected, it must not be called: the generator's `finally` blocks
+    # are still to run, under the lock. So only the block keeps it. An ExitStack that is collected
+    # runs no exit, so there the scope keeps it too.
+    block.watch = weakref.ref(exit, scope.abandon)
+    if block.manager is None:
+        scope.watch = block.watch
+    block.scope = scope
+
+
+def _is_entered_by_a_stack() -> bool:
+    caller_of_enter = sys._getframe(3)
+    return caller_of_enter.f_code.co_name in _STACK_ENTRIES
+
+
+def _give_up(scope: Scope) -> None:
+    """After an entry that has failed."""
+    scope.abandon()
+    _forget(scope)
+
+
+# 3. The exit.
+
+
+def _scope_to_end(block: _Block, manager: object) -> Any:
+    scope = block.scope
+    block.scope = None  # the exit may be kept, and used again after an entry by hand
+    if not scope or scope.manager is None:  # or another exit has ended it
+        scope = _entered_by_hand(manager)
+    _forget(scope)
+    return scope
+
+
+def _entered_by_hand(manager: object) -> Scope:
+    """The innermost in this context, or else this runner's latest, or else anyone's."""
+    for scope in open_scopes():
+        if scope.manager is manager:
+            return scope
+    unpaired = _unpaired.get(manager)
+    if not unpaired:
+        raise RuntimeError(f"{manager!r} is left more often than it was entered.")
+    runner = current_runner()
+    ours = [scope for scope in unpaired if scope.runner is runner]
+    return (ours or unpaired)[-1]
+
+
+def _forget(scope: Scope) -> None:
+    """No further exit is to find it."""
+    manager = scope.manager
+    scope.manager = None
+    if _unpaired and scope in (scopes := _unpaired.get(manager, [])):
+        scopes.remove(scope)
+        if not scopes:
+            del _unpaired[manager]
+
+
+def _exit(block: _Block, manager: object, kind: Any, error: Any, traceback: Any) -> None:
+    scope = _scope_to_end(block, manager)
+    try:
+        scope.exit(ending_of(error))
+    finally:
+        if scope.state:  # the exit was interrupted
+            scope.abandon()
+        _watch(block, scope, None)
+
+
+def _aexit(block: _Block, manager: object, kind: Any, error: Any, traceback: Any) -> Any:
+    scope = _scope_to_end(block, manager)
+    leaving = _leave(block, scope, error)
+    # `async with` drops its exit before it awaits the result.
+    _watch(block, scope, weakref.ref(leaving, scope.abandon))
+    return leaving
+
+
+async def _leave(block: _Block, scope: AsyncScope, error: BaseException | None) -> None:
+    try:
+        await scope.aexit(ending_of(error), error)
+    finally:
+        scope.abandon()
+        _watch(block, scope, None)
+
+
+def _watch(block: _Block, scope: Scope, reference: object) -> None:
+    scope.watch = reference
+    block.watch = reference
+
+
+if not TYPE_CHECKING:
+    ContextManager.__exit__ = _NewExitForEachLookup(_exit)
+    ContextManager.__aexit__ = _NewExitForEachLookup(_aexit)

@@ -11,13 +11,17 @@ holder at work, and the caller must give up after all.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
+from ..backends import get_backend
 from ..contract.info import HolderInfo, LockInfo
 from ..core.keeper import Keeper
 from ..core.ports import Port
 from ..exceptions import LockBusy, LockUnavailable
 from .options import Options
+
+logger = logging.getLogger("django_redislock")
 
 LONGEST_HOOKS = 5.0
 _FIRST_PAUSE = 0.002
@@ -29,11 +33,20 @@ class HolderIsDead(LockBusy):
     """`on_busy="skip"` doesn't apply to it."""
 
 
+def skip_or_raise(busy: LockBusy, options: Options, *, work: str, label: str, key: str) -> None:
+    """Record that the work is skipped, if it may be."""
+    if options.on_busy != "skip" or isinstance(busy, HolderIsDead):
+        raise busy
+    logger.warning("Skipped %s: %s", work, busy)
+    get_backend(options.using).history.record_skip(busy.name, label, key, busy.holder)
+
+
 class SecondChance:
     def __init__(
         self, keeper: Keeper, options: Options, started_at: float, give_up_at: float
     ) -> None:
-        self._backend, self._clock = keeper.backend, keeper.clock
+        self._backend = keeper.backend
+        self._clock = keeper.clock
         self._skips = options.on_busy == "skip"
         self._limit = int(options.mode) if options.mode.isdigit() else None
         self._hooks_until = self._clock() + LONGEST_HOOKS
@@ -65,12 +78,14 @@ class SecondChance:
 
     async def _refusal(self, busy: LockBusy, port: Port) -> LockBusy | None:
         """None while the caller would skip for holders that may all be dead."""
-        if not (self._skips and (holder := busy.holder)):
+        holder = busy.holder
+        if not (self._skips and holder):
             return busy
         if _has_succeeded(holder) or (holder.alive and _has_renewed_lately(holder)):
             return busy
         asked_at = self._clock()
-        holders = lock.holders if (lock := await self._inspect(busy, port)) else ()
+        lock = await self._inspect(busy, port)
+        holders = lock.holders if lock else ()
         if any(self._justifies_a_skip(one, asked_at) for one in holders):
             return busy
         if self._can_wait_for(holders):
@@ -96,17 +111,21 @@ class SecondChance:
         if _has_succeeded(holder) or holder.host is None:
             return True
         heard_at = holder.heard_at or 0
-        alive = holder.alive or heard_at > self._first_heard_at.setdefault(holder.id, heard_at)
+        first_heard_at = self._first_heard_at.setdefault(holder.id, heard_at)
+        alive = holder.alive or heard_at > first_heard_at
         if alive and _has_renewed_lately(holder):
             return True
         expires_in = holder.expires_in or 0
         first_seen = self._first_expiry.setdefault(holder.id, self._clock() + expires_in)
-        return asked_at + expires_in > first_seen + 0.01 + expires_in / 1000  # it has renewed
+        clock_error = 0.01 + expires_in / 1000
+        has_renewed = asked_at + expires_in > first_seen + clock_error
+        return has_renewed
 
     def _can_wait_for(self, holders: Sequence[HolderInfo]) -> bool:
         left = self._dead_until - self._clock()
-        too_long = [one.alive is False and (one.expires_in or 0) > left for one in holders]
-        return left > 0 and not (too_long and all(too_long))
+        outlast_us = [one for one in holders if one.alive is False and (one.expires_in or 0) > left]
+        is_hopeless = bool(holders) and len(outlast_us) == len(holders)
+        return left > 0 and not is_hopeless
 
 
 def _has_renewed_lately(holder: HolderInfo) -> bool:
@@ -115,4 +134,5 @@ def _has_renewed_lately(holder: HolderInfo) -> bool:
 
 
 def _has_succeeded(holder: HolderInfo) -> bool:
-    return holder.resting or holder.in_transit or holder.finishing
+    """Only a success leaves a lock taken. One that runs its hooks may have committed a failure."""
+    return holder.resting or holder.in_transit

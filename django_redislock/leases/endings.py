@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import sys
 import threading
 
 from ..core.ports import ASYNC, BLOCKING, run_blocking
@@ -18,7 +17,7 @@ from ..history.writer import flush_all
 from ..orm.transaction import (
     ABANDONED,
     FAILED,
-    SUCCEEDED,
+    Ending,
     transaction_in_any_thread,
     transactions_in_this_thread,
 )
@@ -32,41 +31,39 @@ _LONGEST_EXIT_DELAY = 5.0
 _tasks: set[asyncio.Task[bool]] = set()  # the event loop keeps only weak references
 
 
-def end_here(state: LeaseState, succeeded: bool, with_its_block: bool = False) -> bool:
+def end_here(state: LeaseState, ending: Ending, with_its_block: bool = False) -> bool:
     """Returns whether there is a loss to raise."""
-    if not succeeded and collector_has_interrupted_us():  # it could wait for what it interrupts
+    if ending is FAILED and collector_has_interrupted_us():  # it could wait for what it interrupts
         abandon(state, in_its_thread=True, with_its_block=with_its_block)
         return False
     transactions = transactions_in_this_thread()
-    release = state.end(SUCCEEDED if succeeded else FAILED, BLOCKING, transactions, with_its_block)
-    return run_blocking(release)
+    return run_blocking(state.end(ending, BLOCKING, transactions, with_its_block))
 
 
-def can_end_on_loop(state: LeaseState) -> bool:
-    return not (state.rows or transaction_in_any_thread())
+def can_end_on_loop(state: LeaseState, ending: Ending) -> bool:
+    """Whether nothing is left to the ORM's thread. Work that was cancelled may have left a call."""
+    return not (ending is FAILED or state.rows or transaction_in_any_thread())
 
 
-async def end_on_loop(state: LeaseState) -> bool:
-    """After work that has succeeded, and has left nothing to the ORM's thread."""
+async def end_on_loop(state: LeaseState, ending: Ending) -> bool:
     try:
-        return await state.end(SUCCEEDED, ASYNC)
+        return await state.end(ending, ASYNC)
     except BaseException:
         abandon(state)
         raise
 
 
 def end_in_orm_thread(
-    state: LeaseState, succeeded: bool, with_its_block: bool = False
+    state: LeaseState, ending: Ending, with_its_block: bool = False
 ) -> asyncio.Task[bool]:
     """ORM work outlives a cancelled caller. Its thread runs one call at a time, so this follows."""
 
     def make_sure(task: asyncio.Task[bool]) -> None:
         _tasks.discard(task)
         if task.cancelled() or task.exception():  # the loop or the thread has shut down
-            threads.call_soon(lambda: end_here(state, succeeded))
+            threads.call_soon(lambda: end_here(state, ending))
 
-    ending = ASYNC.call_in_orm_thread(end_here, state, succeeded, with_its_block)
-    task = asyncio.create_task(ending)
+    task = asyncio.create_task(ASYNC.call_in_orm_thread(end_here, state, ending, with_its_block))
     _tasks.add(task)
     task.add_done_callback(make_sure)
     return task
@@ -85,11 +82,10 @@ def _at_exit() -> None:
     give_up_at = monotonic() + _LONGEST_EXIT_DELAY
     # Only daemon threads are left by now, and any of the program's may be working under any lease.
     if all(one is threading.main_thread() or threads.is_ours(one) for one in threading.enumerate()):
-        crashed = hasattr(sys, "last_value")
         for state in all_leases():
             if monotonic() < give_up_at:
                 state.hurry()
-                end_here(state, succeeded=not crashed)
+                end_here(state, FAILED)
     threads.finish_calls(_LONGEST_EXIT_DELAY)
     finish_releases()
     flush_all()

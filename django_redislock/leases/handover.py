@@ -15,6 +15,7 @@ from .options import Options
 from .state import LeaseState
 
 _FORMAT = 1
+_OPTIONS = ("ttl", "max_hold", "until_commit", "using", "on_lost", "fenced", "stuck_after")
 # Only a checksum, so that the processes need not share SECRET_KEY. What makes a token
 # unforgeable is its random part, whose hash Redis keeps.
 _SIGNER = signing.Signer(key="django_redislock", salt="hand-over", fallback_keys=[])
@@ -34,7 +35,8 @@ class HandOver(NamedTuple):
 
 def write_token(state: LeaseState, within: float) -> str:
     """The resumed lease has the sender's options, and what is left of its `min_hold`."""
-    holds, options = state.holds, state.options
+    holds = state.holds
+    options = state.options
     fields = {
         "format": _FORMAT,
         "secret": secrets.token_urlsafe(16),
@@ -44,12 +46,10 @@ def write_token(state: LeaseState, within: float) -> str:
         "mode": holds[0].ticket.terms.mode,
         "within": within,
         "min_hold": max(holds[0].ticket.granted_at + state.min_hold - monotonic(), 0),
+        "replica_reads": options.replica_reads,
         **{name: getattr(options, name) for name in _OPTIONS},
     }
     return _SIGNER.sign_object(fields, compress=len(holds) > 1)  # slower than a round trip
-
-
-_OPTIONS = ("ttl", "max_hold", "until_commit", "using", "on_lost", "fenced", "stuck_after")
 
 
 def proof_of(token: str) -> str:
@@ -68,10 +68,15 @@ def read_token(token: object) -> HandOver:
             on_busy="raise",
             min_hold=fields["min_hold"],
             mode=fields["mode"],
+            replica_reads=fields.get("replica_reads", False),  # earlier tokens lack it
             **{name: fields[name] for name in _OPTIONS},
         )
         return HandOver(
-            tuple(fields["names"]), fields["ids"], options, fields["key"], proof_of(token)
+            names=tuple(fields["names"]),
+            ids=fields["ids"],
+            options=options,
+            key=fields["key"],
+            proof=proof_of(token),
         )
     except (signing.BadSignature, LookupError, TypeError, ValueError) as error:
         reason = "it has been changed" if isinstance(error, signing.BadSignature) else error

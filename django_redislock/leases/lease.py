@@ -7,20 +7,24 @@ import sys
 
 from ..core.ports import ASYNC, BLOCKING, run_blocking
 from ..exceptions import InvalidLock, LockLost
+from ..orm.transaction import SUCCEEDED, Ending
 from ..utils.durations import SHORTEST_LEASE, Duration, to_seconds
 from .async_scope import AsyncScope
 from .blocks import ContextManager
 from .endings import can_end_on_loop, end_here, end_in_orm_thread, end_on_loop
 from .handover import proof_of, write_token
+from .outcome import ending_at_release
 from .runners import on_event_loop
-from .scope import Scope, first_open, innermost
+from .scope import Scope, covering_scopes
 from .state import LeaseState
 
 
 def current_lease() -> Lease | None:
-    """The lease of the innermost scope, or None outside any."""
-    scope = first_open(innermost.get())
-    return scope.lease if scope else None
+    """The lease of the innermost scope, or None outside any.
+
+    Work that outlives its scope gets None too, unless that scope's lease was lost.
+    """
+    return next((scope.lease for scope, _ in covering_scopes()), None)
 
 
 class Lease(ContextManager["Lease"]):
@@ -80,12 +84,13 @@ class Lease(ContextManager["Lease"]):
     def release(self) -> None:
         """Give the lock up, from any thread. A second call does nothing.
 
-        Raises `LockLost` if it was lost, unless an exception from the work is on its way.
+        Raises `LockLost` if it was lost, unless the task or the process is being stopped.
+        While an exception is being handled, the work counts as failed, and gets no `min_hold`.
         """
-        self._release(self._work_succeeded())
+        self._release(self._ending())
 
     async def arelease(self) -> None:
-        await self._arelease(self._work_succeeded())
+        await self._arelease(self._ending())
 
     def hand_over(self, *, within: Duration) -> str:
         """End this lease, and keep the lock taken for whoever calls `resume(token)` in time.
@@ -94,34 +99,38 @@ class Lease(ContextManager["Lease"]):
         """
         self.check()
         token = self._prepare_hand_over(within)
-        self._release(succeeded=True)
+        self._release(SUCCEEDED)
         return token
 
     async def ahand_over(self, *, within: Duration) -> str:
         await self.acheck()
         token = self._prepare_hand_over(within)
-        await self._arelease(succeeded=True)
+        await self._arelease(SUCCEEDED)
         return token
 
     def __repr__(self) -> str:
-        state = "lost" if self.lost else "held" if self._state.running else "released"
+        state = "held" if self._state.running else "released"
+        if self.lost:
+            state = "lost"
         return f"<Lease {self.name!r} fence={self.fence} {state}>"
 
-    def _release(self, succeeded: bool) -> None:
-        if end_here(self._state, succeeded) and succeeded:
+    def _release(self, ending: Ending) -> None:
+        if end_here(self._state, ending):
             raise self._state.loss()
 
-    async def _arelease(self, succeeded: bool) -> None:
+    async def _arelease(self, ending: Ending) -> None:
         state = self._state
-        if succeeded and can_end_on_loop(state):
-            lost = await end_on_loop(state)
+        # A timeout that is being handled may have left an ORM call running.
+        if ending is SUCCEEDED and can_end_on_loop(state, ending):
+            lost = await end_on_loop(state, ending)
         else:
-            lost = await asyncio.shield(end_in_orm_thread(state, succeeded))
-        if lost and succeeded:
+            lost = await asyncio.shield(end_in_orm_thread(state, ending))
+        if lost:
             raise state.loss()
 
     def _prepare_hand_over(self, within: Duration) -> str:
-        state, seconds = self._state, to_seconds("within", within, least=SHORTEST_LEASE)
+        state = self._state
+        seconds = to_seconds("within", within, least=SHORTEST_LEASE)
         if len({hold.ticket.terms.mode for hold in state.holds}) > 1:
             raise InvalidLock(
                 f"An enclosing scope holds part of {self.name!r} in another mode, so it can't be "
@@ -137,7 +146,8 @@ class Lease(ContextManager["Lease"]):
         if state.has_scope and state.running:
             scope.state = state.reenter()
         else:
-            scope.state, scope.took_its_lease = state, False
+            scope.state = state
+            scope.took_its_lease = False
             state.bind_to_scope()
             for hold in state.holds:  # it may have been passed to another thread
                 hold.runner = scope.runner
@@ -155,12 +165,13 @@ class Lease(ContextManager["Lease"]):
         if not self._state.running:
             raise LockLost(f"Lock {self.name!r} has already been released.", name=self.name)
 
-    def _work_succeeded(self) -> bool:
+    def _ending(self) -> Ending:
         """An exception that was being handled before the lock was taken is not the work's."""
-        error, earlier = sys.exc_info()[1], self._earlier_error
+        error = sys.exc_info()[1]
+        earlier = self._earlier_error
         while earlier is not None and earlier is not error:
             earlier = earlier.__context__
-        return earlier is error
+        return ending_at_release(None if earlier is error else error)
 
 
 def state_of(lease: Lease) -> LeaseState:

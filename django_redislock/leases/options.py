@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
@@ -15,6 +15,8 @@ from ..utils.durations import SHORTEST_LEASE, Duration, to_seconds
 OnBusy = Literal["raise", "skip", "retry"] | Callable[..., Any]
 OnLost = Literal["raise", "log"]
 OnUnavailable = Literal["raise", "run"]
+
+HTTP_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,8 @@ class Options:
     fenced: bool | str = False
     stuck_after: float | None = None
     on_unavailable: OnUnavailable = "raise"
+    methods: frozenset[str] | None = None  # None: all
+    replica_reads: bool = False
 
 
 class LeaseOptions(TypedDict, total=False):
@@ -45,6 +49,16 @@ class LeaseOptions(TypedDict, total=False):
     on_lost: OnLost
     fenced: bool | str
     stuck_after: Duration | None
+    replica_reads: bool
+
+
+class LockOptions(LeaseOptions, total=False):
+    """All but `on_busy`, on which a decorated function's type depends."""
+
+    shared: bool
+    limit: int | None
+    on_unavailable: OnUnavailable
+    methods: Collection[str] | None
 
 
 def check_options(
@@ -61,6 +75,8 @@ def check_options(
     fenced: bool | str = False,
     stuck_after: Duration | None = None,
     on_unavailable: OnUnavailable = "raise",
+    methods: Collection[str] | None = None,
+    replica_reads: bool = False,
 ) -> Options:
     if on_busy not in ("raise", "skip", "retry") and not callable(on_busy):
         raise InvalidLock(
@@ -70,10 +86,7 @@ def check_options(
         raise InvalidLock("With wait=math.inf, on_busy would never apply. Use one of them.")
     if wait is None and on_busy not in ("raise", "retry"):
         wait = 0
-    if not isinstance(until_commit, bool):
-        raise InvalidLock(f"until_commit must be True or False, not {until_commit!r}.")
-    if not isinstance(shared, bool):
-        raise InvalidLock(f"shared must be True or False, not {shared!r}.")
+    _check_flags(until_commit=until_commit, shared=shared, replica_reads=replica_reads)
     if on_lost not in ("raise", "log"):
         raise InvalidLock(f"on_lost must be 'raise' or 'log', not {on_lost!r}.")
     if on_unavailable not in ("raise", "run"):
@@ -83,28 +96,50 @@ def check_options(
         _check_fenced(fenced, mode, on_lost, on_unavailable, until_commit)
     if not isinstance(using, str):
         raise InvalidLock(f"using must be an alias in REDISLOCK, not {using!r}.")
-    least = 0.0 if min_hold is None else to_seconds("min_hold", min_hold)
-    most = None if max_hold is None else to_seconds("max_hold", max_hold, least=SHORTEST_LEASE)
+    least = _if_given("min_hold", min_hold) or 0.0
+    most = _if_given("max_hold", max_hold, least=SHORTEST_LEASE)
     if most is not None and least > most:
         raise InvalidLock(f"min_hold ({least:g} s) must not be longer than max_hold ({most:g} s).")
     return Options(
-        None if ttl is None else to_seconds("ttl", ttl, least=SHORTEST_LEASE),
-        None if wait is None else to_seconds("wait", wait, endless=True),
-        on_busy,
-        least,
-        most,
-        until_commit,
-        mode,
-        using,
-        "log" if on_unavailable == "run" else on_lost,
-        fenced,
-        None if stuck_after is None else to_seconds("stuck_after", stuck_after, endless=True),
-        on_unavailable,
+        ttl=_if_given("ttl", ttl, least=SHORTEST_LEASE),
+        wait=_if_given("wait", wait, endless=True),
+        on_busy=on_busy,
+        min_hold=least,
+        max_hold=most,
+        until_commit=until_commit,
+        mode=mode,
+        using=using,
+        on_lost="log" if on_unavailable == "run" else on_lost,
+        fenced=fenced,
+        stuck_after=_if_given("stuck_after", stuck_after, endless=True),
+        on_unavailable=on_unavailable,
+        methods=None if methods is None else _check_methods(methods),
+        replica_reads=replica_reads,
     )
 
 
 # `with distributed_lock(...)` gives the same options at each turn.
 remembered_options = functools.lru_cache(maxsize=256, typed=True)(check_options)
+
+
+def _if_given(option: str, duration: Duration | None, **limits: Any) -> float | None:
+    return None if duration is None else to_seconds(option, duration, **limits)
+
+
+def _check_flags(**flags: object) -> None:
+    for option, value in flags.items():
+        if not isinstance(value, bool):
+            raise InvalidLock(f"{option} must be True or False, not {value!r}.")
+
+
+def _check_methods(methods: object) -> frozenset[str]:
+    """A misspelt method would leave the view without its lock, so only known ones pass."""
+    if isinstance(methods, str) or not (isinstance(methods, Collection) and methods):
+        raise InvalidLock(f'methods must be a list such as ["POST"], not {methods!r}.')
+    for method in methods:
+        if not (isinstance(method, str) and method.upper() in HTTP_METHODS):
+            raise InvalidLock(f"methods has {method!r}. Use any of {', '.join(HTTP_METHODS)}.")
+    return frozenset(method.upper() for method in methods)
 
 
 def _check_fenced(

@@ -15,7 +15,7 @@ from ..names import Names
 from ..orm.transaction import kept_in_any_thread, kept_in_this_thread, stop_keeping_for_hooks
 from .async_scope import AsyncScope
 from .runners import awaiting_task, current_runner
-from .scope import Scope, enclosing
+from .scope import Scope, scopes_holding
 from .state import LeaseState
 
 # The proofs of tokens that were used in their senders' transactions. The backend never saw those
@@ -39,10 +39,11 @@ class Surroundings:
         if kept_in_any_thread(self._keeper, self._names):
             for hold in await port.call_in_orm_thread(self._kept_here, give_up_at):
                 if hold.granted and not any(hold.leases.values()):  # else a sibling task has it
-                    held[hold.name], self.takes_again = hold, True
+                    held[hold.name] = hold
+                    self.takes_again = True
         runners = (current_runner(), awaiting_task())
         for name in self._names:
-            found = list(enclosing(self._keeper, name))
+            found = list(scopes_holding(self._keeper, name))
             ours = [hold for scope, hold in found if scope.runner in runners and hold.granted]
             if ours and is_scope:
                 held[name] = ours[0]
@@ -54,13 +55,14 @@ class Surroundings:
 
     async def take(self, state: LeaseState, give_up_at: float, port: Port) -> None:
         # We may be occupying the ORM's thread, so their release must not queue there.
-        blocked = [s for s in self._in_the_way if isinstance(s, AsyncScope) and port is BLOCKING]
+        in_the_way = self._in_the_way if port is BLOCKING else ()
+        blocked = [scope for scope in in_the_way if isinstance(scope, AsyncScope)]
         for scope in blocked:
-            scope.blocked_callers.append(None)
+            scope.blocked_callers.add(self)
         try:
             await state.take(give_up_at, port)
         except LockBusy as busy:
-            if any(s.state and s.state.hold_named(busy.name or "") for s in self._in_the_way):
+            if self._is_held_around_us(busy.name or ""):
                 busy.args = (
                     f"{busy} That holder encloses this code, so if it waits for this code, the "
                     "lock waits for itself. Only a scope in the same thread or task re-enters a "
@@ -69,11 +71,15 @@ class Surroundings:
             raise
         finally:
             for scope in blocked:
-                scope.blocked_callers.pop()
+                scope.blocked_callers.discard(self)
+
+    def _is_held_around_us(self, name: str) -> bool:
+        return any(scope.state and scope.state.hold_named(name) for scope in self._in_the_way)
 
     def _kept_here(self, give_up_at: float) -> list[Hold]:
         """The holds that this thread's transactions keep, and may take again."""
-        holds, clock = [], self._keeper.clock
+        holds = []
+        clock = self._keeper.clock
         for earlier, hold in kept_in_this_thread(self._keeper, self._names):
             # A hand-over or a min_hold turns callers away here as it would after the commit.
             if earlier.is_handed_over:

@@ -1,34 +1,45 @@
-"""The stretch of code that runs under a lease: a `with` block or a decorated call.
+"""The stretch of code that runs under a lease: a `with` block, a decorated call or a generator.
 
-Open scopes form a chain in a context variable. So they follow the code into `sync_to_async`
-and into the tasks that it starts, where the write guard and `current_lease()` find them.
+Scopes form a chain in a context variable, from the innermost outwards. So they follow the code
+into `sync_to_async` and into the tasks that it starts, each of which gets a copy of the context.
+
+The rule is that work which began inside a scope belongs to it. As a scope ends, it steps out of
+the context that opened it, so the code after the block is free. It can't step out of the copies.
+There it goes on *covering* the work unless its lease has ended well, and `coverage.py` refuses
+that work's writes for as long as it runs.
+
+Only the runner that opened a scope, a thread or a task, can step out of the right context. If
+another one ends it, as when a generator is collected, the scope covers nothing any more.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
+from ..contract.messages import EXCLUSIVE
 from ..core.hold import Hold
 from ..core.keeper import Keeper
-from ..orm.guard import guard_all_connections
+from ..orm.transaction import Ending
 from ..utils.context import context_variable
 from .endings import abandon, end_here
 from .runners import current_runner
 from .state import LeaseState
 
 innermost = context_variable("django_redislock_scope")
-_fenced_without_scope = context_variable("django_redislock_fenced")
 
 
 class Scope:
     """It is made before its lease is taken, so that no exception can come between the two."""
 
     __slots__ = (
+        "_has_stepped_out",
         "_names",
+        "_opened_with",
         "inner_by_name",
+        "is_open",
         "lease",
+        "manager",
         "outer",
         "root",
         "runner",
@@ -38,39 +49,95 @@ class Scope:
     )
 
     def __init__(self) -> None:
-        self.state: LeaseState | None = None  # until it has been ended
-        self.lease: Any = None  # what the user sees of it, while the scope is open
+        self.state: LeaseState | None = None  # what it has yet to end
+        self.lease: Any = None  # what the user sees of it, for as long as it may cover work
+        self.is_open = False
         self.took_its_lease = True  # else `with lease:` has brought one that began earlier
         self.outer: Scope | None = None
         self.runner = current_runner()
-        self.watch: object = None  # keeps the weak reference that calls abandon()
+        self._opened_with: LeaseState | None = None
+        self._has_stepped_out = False
+        # For `blocks.py`: what was entered, and the weak reference that calls abandon().
+        self.manager: object = None
+        self.watch: object = None
         # Of the scopes that one runner has open inside each other, the root lists the others by
         # name. That spares a new name the walk through them all: an ExitStack can open thousands.
         self.root: Scope | None = None
         self.inner_by_name: dict[str, list[Scope]] = {}
 
+    # Its life.
+
     def open(self, lease: Any) -> None:
-        if (outer := innermost.get()) and (outer := first_open(outer)):
-            self.outer = outer
-            if outer.root:
-                outer.outer = first_open(outer.outer)  # let ended scopes go
-            if outer.runner is self.runner:
-                self.root, self._names = outer.root or outer, lease.names
-                for name in self._names:
-                    self.root.inner_by_name.setdefault(name, []).append(self)
         self.lease = lease
+        self._opened_with = self.state
+        self.outer = innermost.get()
+        if self.outer:
+            self._join_chain()
+        self.is_open = True
         innermost.set(self)
 
+    def open_detached(self, state: LeaseState, lease: Any) -> None:
+        """For work in steps. It is in no context's chain, except during a step."""
+        self.state = state
+        self.lease = lease
+        self._opened_with = state
+        self._has_stepped_out = True
+        self.is_open = True
+
+    def go_inside(self, outer: Scope | None) -> None:
+        """For a step. A task that an earlier step has started is inside this scope already."""
+        scope = outer
+        while scope and scope is not self:
+            scope = scope.outer
+        if not scope:
+            self.outer = outer
+
+    def _join_chain(self) -> None:
+        outer = self.enclosing()
+        if outer and outer.is_open and outer.runner is self.runner:
+            outer.enclosing()
+            self.root = outer.root or outer
+            self._names = self.lease.names
+            for name in self._names:
+                self.root.inner_by_name.setdefault(name, []).append(self)
+            return
+        # Tasks that start each other inside their locks would else make an endless chain.
+        while outer:
+            outer = outer.enclosing()
+
+    def exit(self, ending: Ending) -> None:
+        self.close()
+        if state := self.state:
+            lost = end_here(state, ending, self.took_its_lease)
+            self.state = None
+            if lost:
+                raise state.loss()
+
     def close(self) -> None:
-        """Stop being current, and leave the lease as it is."""
+        """Stop being open, and leave the lease as it is."""
+        self.step_out()
         self.unlink()
-        # Not reset(), which fails across two sync_to_async calls.
-        current = innermost.get()
-        innermost.set(None if current is self and not self.outer else first_open(current))
+
+    def step_out(self) -> None:
+        """Leave this context's chain. The work that it has started is still inside it."""
+        scope = innermost.get()
+        if scope is self:
+            innermost.set(self.outer)  # not reset(), which fails across two sync_to_async calls
+        else:
+            while scope and scope.outer is not self:
+                scope = scope.outer
+            if not scope:
+                return
+            scope.outer = self.outer  # it ends out of order, as a block in a generator can
+        self._has_stepped_out = self.runner is current_runner()
 
     def unlink(self) -> None:
-        """Count as closed in every context. It changes no context, so any thread may call it."""
-        was_open, self.lease = self.lease, None
+        """Count as ended in every context. It changes no context, so any thread may call it."""
+        was_open = self.is_open
+        self.is_open = False
+        if was_open and not self._has_stepped_out:
+            self._opened_with = None
+            self.lease = None
         if was_open and self.root:
             by_name = self.root.inner_by_name
             for name in self._names:
@@ -78,74 +145,76 @@ class Scope:
                 if not by_name[name]:
                     del by_name[name]
 
-    def exit(self, error: BaseException | None) -> None:
-        self.close()
-        if state := self.state:
-            lost = end_here(state, error is None, self.took_its_lease)
-            self.state = None
-            if lost and error is None:
-                raise state.loss()
-
     def abandon(self, block: object = None) -> None:
         """Its block is gone. Unless it has ended, an exception got in the way, as a signal's can.
 
         The garbage collector may call this, at any point and in any thread.
         """
-        state, self.state = self.state, None
+        state = self.state
+        self.state = None
         if state:
             abandon(state, self.runner is current_runner(), self.took_its_lease)
             self.unlink()
 
+    # What it covers.
 
-def first_open(scope: Scope | None) -> Scope | None:
-    """A scope may end out of order, or in another context, and so stay in the chain."""
-    while scope and not scope.lease:
-        scope = scope.outer
-    return scope
+    @property
+    def covering_state(self) -> LeaseState | None:
+        """The lease on which work inside it depends now, if any."""
+        if self.is_open:
+            return self.state or self._opened_with
+        state = self._opened_with
+        if state and state.options.on_lost == "raise" and not state.sure:
+            return state
+        return None
+
+    def enclosing(self) -> Scope | None:
+        """The next scope outwards that may still cover work. It lets go of those in between."""
+        outer = self.outer
+        while outer and not outer.is_open and (outer._is_spent() or self._has_retaken(outer)):
+            outer = outer.outer
+            self.outer = outer
+        return outer
+
+    def _is_spent(self) -> bool:
+        """Of a scope that has ended: whether it will never cover work again."""
+        state = self._opened_with
+        return not state or state.options.on_lost == "log" or (state.is_over and not state.lost)
+
+    def _has_retaken(self, ended: Scope) -> bool:
+        """Work that takes a lost lock anew is its rightful holder, and so is what it starts."""
+        ours = self._opened_with
+        theirs = ended._opened_with
+        if not (ours and theirs and ours.keeper is theirs.keeper) or ours.lost:
+            return False
+        is_as_strong = ours.options.mode in (EXCLUSIVE, theirs.options.mode)
+        return is_as_strong and all(ours.hold_named(hold.name) for hold in theirs.holds)
+
+
+def covering_scopes() -> Iterator[tuple[Scope, LeaseState]]:
+    """Those that the calling code belongs to, innermost first, each with its lease."""
+    scope = innermost.get()
+    while scope:
+        if state := scope.covering_state:
+            yield scope, state
+        scope = scope.outer and scope.enclosing()
 
 
 def open_scopes() -> Iterator[Scope]:
     """Innermost first."""
-    scope = first_open(innermost.get())
-    while scope:
-        yield scope
-        scope = first_open(scope.outer)
+    return (scope for scope, _ in covering_scopes() if scope.is_open)
 
 
-def enclosing(keeper: Keeper, name: str) -> Iterator[tuple[Scope, Hold]]:
+def scopes_holding(keeper: Keeper, name: str) -> Iterator[tuple[Scope, Hold]]:
     """The open scopes that hold a name, also those of the runners that have started this one."""
-    scope = first_open(innermost.get())
-    while scope:
-        root = scope.root or scope
-        for scope in (root, *root.inner_by_name.get(name, ())):
-            if (
-                (state := scope.state)
-                and state.keeper is keeper
-                and (hold := state.hold_named(name))
-            ):
-                yield scope, hold
-        scope = root.outer
-
-
-def guard_without_scope(state: LeaseState) -> None:
-    """`fenced=True` must not be void for a caller of `acquire()` who opens no scope."""
-    _fenced_without_scope.set([weakref.ref(one) for one in (*_running_without_scope(), state)])
-
-
-def _running_without_scope() -> list[LeaseState]:
-    refs = _fenced_without_scope.get() or ()
-    return [state for ref in refs if (state := ref()) and state.running]
-
-
-def _guarding_leases() -> Sequence[LeaseState]:
-    """Those on which this code's writes depend."""
-    states = _running_without_scope() if _fenced_without_scope.get() else []
     scope = innermost.get()
     while scope:
-        if scope.lease and (state := scope.state):
-            states.append(state)
-        scope = scope.outer
-    return states
-
-
-guard_all_connections(_guarding_leases)
+        if not scope.is_open:
+            scope = scope.outer
+            continue
+        root = scope.root or scope
+        for candidate in (root, *root.inner_by_name.get(name, ())):
+            state = candidate.state
+            if state and state.keeper is keeper and (hold := state.hold_named(name)):
+                yield candidate, hold
+        scope = root.outer

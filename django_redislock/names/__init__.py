@@ -1,10 +1,12 @@
 """Lock names, and the templates and callables that make them from a call."""
 
 from .keys import Names, check_names, in_namespace
-from .signatures import bound_method_in, signature_of
-from .templates import NameMaker, lock_name, name_maker
+from .signatures import Args, Kwargs, bound_method_in, signature_of
+from .templates import NameMaker, lock_name, name_maker, refuse_templates
 
 __all__ = [
+    "Args",
+    "Kwargs",
     "NameMaker",
     "Names",
     "bound_method_in",
@@ -12,5 +14,6 @@ __all__ = [
     "in_namespace",
     "lock_name",
     "name_maker",
+    "refuse_templates",
     "signature_of",
 ]

@@ -23,7 +23,9 @@ def view_behind(function: Any, request: object, kwargs: object) -> Any:
     """An instance like the one that `as_view()`'s function is about to make."""
     options = getattr(function, "view_initkwargs", None) or getattr(function, "initkwargs", {})
     view = view_class_of(function)(**options)
-    view.request, view.args, view.kwargs = request, (), kwargs
+    view.request = request
+    view.args = ()
+    view.kwargs = kwargs
     return view
 
 
@@ -69,7 +71,8 @@ def _model_of(view: Any) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _field_at(model: Any, path: str) -> tuple[Any, str]:
     """The last field on a path such as `owner__email__iexact`, and what follows it."""
-    field, steps = None, path.split("__")
+    field = None
+    steps = path.split("__")
     while model and steps:
         try:
             field = model._meta.pk if steps[0] == "pk" else model._meta.get_field(steps[0])

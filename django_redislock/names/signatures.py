@@ -14,7 +14,6 @@ from .lookups import view_class_of
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
-Reader = Callable[[Args, Kwargs], Any]
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format
@@ -63,31 +62,17 @@ def whereabouts(function: Any) -> str:
     return f"{inner.__qualname__}{place}"
 
 
-def argument_reader(name: str, signature: inspect.Signature) -> Reader | None:
-    """What finds one argument of a call, far faster than `bind()`. None if there is no such."""
-    parameters = signature.parameters
-    parameter = parameters.get(name)
-    if parameter is None:
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        return (lambda args, kwargs: kwargs[name]) if takes_any else None
-    position, default = list(parameters).index(name), parameter.default
-    if parameter.kind is parameter.VAR_POSITIONAL:
-        return lambda args, kwargs: args[position:]
-    if parameter.kind is parameter.VAR_KEYWORD:
-        kinds = (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        named = {p.name for p in parameters.values() if p.kind in kinds}
-        return lambda args, kwargs: {k: v for k, v in kwargs.items() if k not in named}
-    if parameter.kind is parameter.KEYWORD_ONLY:
-        position = sys.maxsize
-    by_keyword = parameter.kind is not parameter.POSITIONAL_ONLY
+def arguments_of(signature: inspect.Signature, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    """A call's arguments by name, with the defaults, and with those that `**kwargs` takes.
 
-    def read(args: Args, kwargs: Kwargs) -> Any:
-        if position < len(args):
-            return args[position]
-        if by_keyword and name in kwargs:
-            return kwargs[name]
-        if default is inspect.Parameter.empty:
-            raise TypeError(f"missing a required argument: {name!r}")
-        return default
-
-    return read
+    A decorator below ours may supply arguments, or take some of its own, so neither is an error.
+    """
+    try:
+        bound = signature.bind_partial(*args, **kwargs)
+    except TypeError:
+        parameters = signature.parameters.values()
+        positional = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
+        defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
+        return {**defaults, **kwargs, **dict(zip(positional, args, strict=False))}
+    bound.apply_defaults()
+    return {**kwargs, **bound.arguments}

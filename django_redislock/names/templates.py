@@ -1,13 +1,16 @@
-"""Templates and callables as keys. A template is compiled once, so that a call pays little."""
+"""Templates and callables as keys.
+
+A template is filled in by `string.Formatter`, from the call's arguments by name. It differs from
+`str.format` in one way: `values.py` writes each value, so that equal values give one name.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import operator
 import re
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from django.db.models import Model
@@ -15,31 +18,17 @@ from django.db.models import Model
 from ..exceptions import InvalidLock, LockNameTooLong
 from .keys import Names, Verbatim, check_names, verbatim
 from .lookups import as_its_field_reads_it, view_behind, view_class_of
-from .signatures import (
-    Args,
-    Kwargs,
-    Reader,
-    argument_reader,
-    bound_method_in,
-    signature_of,
-    whereabouts,
-)
+from .signatures import Args, Kwargs, arguments_of, bound_method_in, signature_of, whereabouts
 from .values import CONVERSIONS, kind_of, text_of
 
 NameMaker = Callable[[Args, Kwargs], Names]
-_Renderer = Callable[[Args, Kwargs], str]
 
-_FIELD = re.compile(r"([^.[]*)((?:\.[^.[]+|\[[^]]+\])*)")
-_STEP = re.compile(r"\.([^[]+)|\[([^]]+)\]")
+_FIELD = re.compile(r"([^.[]*)(?:\.[^.[]+|\[[^]]+\])*")
+# `{pk}`, `{kwargs[pk]}` and `{self.kwargs[pk]}`
 _URL_ARGUMENT = re.compile(r"(\w+)|(?:.+\.)?\w*kwargs\[(\w+)\]")
 
-
-class _Field(NamedTuple):
-    path: str  # as written, such as "request.user.pk"
-    root: str
-    steps: tuple[Callable[[Any], Any], ...]
-    conversion: str | None
-    spec: str
+_MOST_TEMPLATES = 10_000  # a program may build one for each call
+_decorators_templates: set[str] = set()
 
 
 def lock_name(template: str | Model, /, **values: object) -> str:
@@ -48,163 +37,156 @@ def lock_name(template: str | Model, /, **values: object) -> str:
         return check_names(template)[0]
     if not isinstance(template, str):
         raise InvalidLock(f"lock_name() takes a template as text, not {kind_of(template)}.")
-    return verbatim(check_names(_compile_for_keywords(template)((), values))[0])
+    _parameters_in(template)
+    return verbatim(check_names(_NameFormatter().fill_in(template, values))[0])
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def _compile_for_keywords(template: str) -> _Renderer:
-    def reader(field: _Field) -> Reader:
-        return _follow(field, lambda args, kwargs: kwargs[field.root])
-
-    return _compile(template, reader)
+def refuse_templates(names: Names) -> None:
+    """Outside a decorator, braces are text. But a decorator's own template is surely a mistake."""
+    if _decorators_templates.isdisjoint(names):
+        return
+    for name in names:
+        if name in _decorators_templates and type(name) is not Verbatim:
+            raise InvalidLock(
+                f"{name!r} is a decorator's template, and only a decorator fills one in. Here it "
+                f"would be another lock. Write lock_name({name!r}, ...) with the values.",
+                name=name,
+            )
 
 
 def name_maker(key: Names | Callable[..., Any], function: Callable[..., Any]) -> NameMaker:
     """Check a decorator's key against the function, and return what names each call."""
-    signature = signature_of(function)
-    method = bound_method_in(function)
-    find_self = argument_reader("self", signature) if "self" in signature.parameters else None
-    if method and not find_self:
-        find_self = lambda args, kwargs: method.__self__  # noqa: E731
-    find_view = find_self
-    if view_class_of(function):
-        find_view = lambda args, kwargs: view_behind(function, args[0], kwargs)  # noqa: E731
+    namer = _CallNamer(function)
     if callable(key):
-        return _from_callable(key, find_view)
+        return functools.partial(namer.by_callable, key)
+    templates = [template for template in key if namer.check(template)]
+    if not templates:
+        constant = check_names([_NameFormatter().fill_in(name, {}) for name in key])
+        return lambda args, kwargs: constant
+    if len(_decorators_templates) < _MOST_TEMPLATES:
+        _decorators_templates.update(templates)
+    return functools.partial(namer.by_templates, key)
 
-    def reader(field: _Field) -> Reader:
-        root = (field.root == "self" and find_self) or argument_reader(field.root, signature)
-        if not root:
-            raise _no_such_parameter(field, signature)
-        return _through_the_model(field, _follow(field, root), find_view)
 
-    try:
-        renderers = [_compile(template, reader) for template in key]
-    except InvalidLock as error:
-        raise InvalidLock(f"{whereabouts(function)}: {error}") from None
-    only = renderers[0] if len(renderers) == 1 else None
+class _CallNamer:
+    """For one decorated function."""
 
-    def name(args: Args, kwargs: Kwargs) -> Names:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._signature = signature_of(function)
+        self._method = bound_method_in(function)
+        self._is_as_view = bool(view_class_of(function))
+
+    def check(self, template: str) -> bool:
+        """Returns whether it has any field."""
         try:
-            return check_names(only(args, kwargs) if only else [r(args, kwargs) for r in renderers])
+            used = _parameters_in(template)
+            for name in used:
+                self._check_parameter(name)
+        except InvalidLock as error:
+            raise InvalidLock(f"{whereabouts(self._function)}: {error}") from None
+        return bool(used)
+
+    def _check_parameter(self, name: str) -> None:
+        parameters = self._signature.parameters
+        takes_any = any(one.kind is inspect.Parameter.VAR_KEYWORD for one in parameters.values())
+        if not (name in parameters or takes_any or (name == "self" and self._method)):
+            raise InvalidLock(
+                f"The key uses {{{name}}}, which is not a parameter of the function "
+                f"({', '.join(parameters)}). "
+                "Use one of those, or double a brace that is meant as text."
+            )
+
+    def by_templates(self, templates: Names, args: Args, kwargs: Kwargs) -> Names:
+        arguments = self._arguments(args, kwargs)
+        formatter = _NameFormatter(self._view(arguments, args, kwargs))
+        try:
+            names = [formatter.fill_in(template, arguments) for template in templates]
+            return check_names(names[0] if len(names) == 1 else names)
         except LockNameTooLong:
             raise
         except InvalidLock as error:
-            signature.bind(*args, **kwargs)  # a wrong call is a TypeError, as without a lock
-            raise InvalidLock(f"{whereabouts(function)}: {error}") from error.__cause__
+            self._signature.bind(*args, **kwargs)  # a wrong call is a TypeError, as without a lock
+            raise InvalidLock(f"{whereabouts(self._function)}: {error}") from error.__cause__
 
-    if any(field for template in key for _, field in _parts(template)):
-        return name
-    constant = name((), {})
-    return lambda args, kwargs: constant
-
-
-def _from_callable(key: Callable[..., Any], find_view: Reader | None) -> NameMaker:
-    def name(args: Args, kwargs: Kwargs) -> Names:
-        if find_view and kwargs:
-            view = find_view(args, kwargs)
-            kwargs = {k: as_its_field_reads_it(view, k, value) for k, value in kwargs.items()}
+    def by_callable(self, key: Callable[..., Any], args: Args, kwargs: Kwargs) -> Names:
+        if kwargs and (view := self._view(self._arguments(args, kwargs), args, kwargs)) is not None:
+            kwargs = {name: as_its_field_reads_it(view, name, kwargs[name]) for name in kwargs}
         return check_names(key(*args, **kwargs))
 
-    return name
+    def _arguments(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        arguments = arguments_of(self._signature, args, kwargs)
+        if self._method and "self" not in self._signature.parameters:
+            arguments["self"] = self._method.__self__
+        return arguments
+
+    def _view(self, arguments: Kwargs, args: Args, kwargs: Kwargs) -> Any:
+        """What may turn out to be a class-based view."""
+        if self._is_as_view:
+            return view_behind(self._function, args[0], kwargs)
+        return arguments.get("self")
 
 
-def _no_such_parameter(field: _Field, signature: inspect.Signature) -> InvalidLock:
-    return InvalidLock(
-        f"The key uses {{{field.root}}}, which is not a parameter of the function "
-        f"({', '.join(signature.parameters)}). "
-        "Use one of those, or double a brace that is meant as text."
-    )
+class _Field(NamedTuple):
+    path: str  # as written, such as "request.user.pk"
+    value: Any
+    conversion: str | None = None
 
 
-def _follow(field: _Field, root: Reader) -> Reader:
-    steps = field.steps
+class _NameFormatter(string.Formatter):
+    def __init__(self, view: Any = None) -> None:
+        self._view = view
 
-    def read(args: Args, kwargs: Kwargs) -> Any:
-        value = root(args, kwargs)
-        for step in steps:
-            value = step(value)
-        return value
+    def fill_in(self, template: str, arguments: Mapping[str, Any]) -> str:
+        if type(template) is Verbatim:
+            return str.__str__(template)
+        return self.vformat(template, (), arguments)
 
-    return read if steps else root
-
-
-def _through_the_model(field: _Field, read: Reader, find_view: Reader | None) -> Reader:
-    """For `{pk}`, `{kwargs[pk]}` and `{self.kwargs[pk]}`, if this turns out to be a view."""
-    if not (find_view and (match := _URL_ARGUMENT.fullmatch(field.path))):
-        return read
-    argument = match[1] or match[2]
-    return lambda args, kwargs: as_its_field_reads_it(
-        find_view(args, kwargs), argument, read(args, kwargs)
-    )
-
-
-def _compile(template: str, reader: Callable[[_Field], Reader]) -> _Renderer:
-    pieces = [(text, field and _compile_field(field, reader)) for text, field in _parts(template)]
-
-    def render(args: Args, kwargs: Kwargs) -> str:
-        name = ""
-        for text, insert in pieces:
-            name += text + insert(args, kwargs) if insert else text
-        return name
-
-    return render
-
-
-def _compile_field(field: _Field, reader: Callable[[_Field], Reader]) -> _Renderer:
-    read, spec = reader(field), _compile(field.spec, reader)
-    bare = not (field.conversion or field.spec)
-
-    def insert(args: Args, kwargs: Kwargs) -> str:
+    def get_field(self, field_name: str, args: Args, kwargs: Kwargs) -> tuple[_Field, str]:
         try:
-            value = read(args, kwargs)
+            value, parameter = super().get_field(field_name, args, kwargs)
+            if self._view is not None and (match := _URL_ARGUMENT.fullmatch(field_name)):
+                value = as_its_field_reads_it(self._view, match[1] or match[2], value)
         except (AttributeError, LookupError, TypeError) as error:
             raise InvalidLock(
-                f"The key uses {{{field.path}}}, which this call does not supply "
+                f"The key uses {{{field_name}}}, which this call does not supply "
                 f"({type(error).__name__}: {error}). Correct the template, or use a callable."
             ) from error
-        if bare and (type(value) is str or type(value) is int):
-            return str(value)
+        return _Field(field_name, value), parameter
+
+    def convert_field(self, value: _Field, conversion: str | None) -> _Field:
+        return value._replace(conversion=conversion) if conversion else value
+
+    def format_field(self, value: _Field, format_spec: str) -> str:
         try:
-            return text_of(value, field.conversion, spec(args, kwargs))
+            return text_of(value.value, value.conversion, format_spec)
         except InvalidLock as error:
-            raise type(error)(f"{{{field.path}}} can't be part of a lock name. {error}") from None
-
-    return insert
+            raise type(error)(f"{{{value.path}}} can't be part of a lock name. {error}") from None
 
 
-def _parts(template: str) -> list[tuple[str, _Field | None]]:
-    """Each stretch of text, with the field that follows it."""
-    if type(template) is Verbatim or not ("{" in template or "}" in template):
-        return [(str.__str__(template), None)]
-    return _parse(template)
-
-
-@functools.lru_cache(maxsize=1024)  # method_decorator decorates anew for each request
-def _parse(template: str) -> list[tuple[str, _Field | None]]:
+@functools.lru_cache(maxsize=1024, typed=True)  # method_decorator decorates anew for each request
+def _parameters_in(template: str) -> tuple[str, ...]:
+    """Raises `InvalidLock` if it isn't a valid template."""
+    if type(template) is Verbatim:
+        return ()
     try:
-        return [
-            (text, None if path is None else _parse_field(path, conversion, spec or ""))
-            for text, path, spec, conversion in string.Formatter().parse(template)
-        ]
+        fields = [one for _, *one in string.Formatter().parse(template) if one[0] is not None]
+        outer = [_parameter_of(path or "", conversion) for path, _, conversion in fields]
     except ValueError as error:
         raise InvalidLock(
             f"The key {template!r} is not a valid template: {error}. "
             "Double a brace that is meant as text."
         ) from None
+    in_formats = [name for _, spec, _ in fields if spec for name in _parameters_in(spec)]
+    return (*outer, *in_formats)
 
 
-def _parse_field(path: str, conversion: str | None, spec: str) -> _Field:
-    if not (match := _FIELD.fullmatch(path)):
+def _parameter_of(path: str, conversion: str | None) -> str:
+    match = _FIELD.fullmatch(path)
+    if not match:
         raise ValueError(f"{{{path}}} is not a name followed by .attribute or [item]")
     if not match[1] or match[1].isdecimal():
         raise ValueError("name each parameter, as in {order_id}")
     if conversion and conversion not in CONVERSIONS:
         raise ValueError(f"it has !{conversion}. Use !s, !r or !a")
-    steps = tuple(
-        operator.attrgetter(attributes)
-        if attributes
-        else operator.itemgetter(int(item) if item.isdecimal() else item)
-        for attributes, item in _STEP.findall(match[2])
-    )
-    return _Field(path, match[1], steps, conversion, spec)
+    return match[1]

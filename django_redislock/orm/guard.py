@@ -273,8 +273,7 @@ class Guard:
         self.committed.append(transaction)
         if connection.run_on_commit:
             _running_hooks_of.set([*(_running_hooks_of.get() or ()), transaction])
-            for holder in transaction.holders():
-                holder.transaction_committed(transaction)
+            transaction.announce_hooks()
 
     def rollback(self) -> None:
         self._django.rollback(self.connection)
@@ -316,7 +315,10 @@ class Guard:
     def _allow_commit(self) -> None:
         if holders := (*self._holders_here(), *self.transaction.holders()):
             for holder in holders:
-                holder.allow_commit(self.connection)
+                holder.allow_write()
+                fence = None if holder.is_inherited else holder.commit_fence
+                if fence and not fence.admits(self.connection):
+                    raise holder.overtaken()
             _wait_until_all_are_sure(holders)
 
     def _abort(self) -> None:

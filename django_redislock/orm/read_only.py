@@ -19,7 +19,9 @@ class ReadOnlyWatch:
         self.reset()
 
     def reset(self) -> None:
-        self._has_queried = self._has_written = self._has_switched = False
+        self._has_queried = False
+        self._has_written = False
+        self._has_switched = False  # to read-only
 
     @property
     def is_possible(self) -> bool:

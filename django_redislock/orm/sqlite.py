@@ -20,7 +20,8 @@ class _ReadAhead:
     """Stands in for a cursor until its next statement."""
 
     def __init__(self, wrapper: Any, cursor: Any) -> None:
-        self._wrapper, self._cursor = wrapper, cursor
+        self._wrapper = wrapper
+        self._cursor = cursor
         self._rows: Iterator[Any] = iter(cursor.fetchall())
 
     def __getattr__(self, name: str) -> Any:

@@ -16,9 +16,10 @@ from ..utils.threads import register_at_fork
 Connection = Any
 
 # How a lease's work, or a transaction, has ended.
-Ending = Literal["succeeded", "failed", "abandoned"]
+Ending = Literal["succeeded", "failed quietly", "failed", "abandoned"]
 SUCCEEDED: Final = "succeeded"
-FAILED: Final = "failed"
+FAILED_QUIETLY: Final = "failed quietly"  # its caller may go on, and so must be told of a loss
+FAILED: Final = "failed"  # an exception is on its way, or nobody is left to tell
 ABANDONED: Final = "abandoned"  # failed, and its database connection can't be used to tidy up
 
 # For all threads. They let most callers skip the slow look at this thread's connections.
@@ -37,21 +38,34 @@ class GuardedLease(Protocol):
     def is_handed_over(self) -> bool: ...
 
     @property
+    def is_inherited(self) -> bool: ...
+
+    @property
+    def options(self) -> Any: ...
+
+    @property
+    def lost(self) -> bool: ...
+
+    @property
     def sure(self) -> bool: ...
 
     def allow_write(self) -> bool:
         """Wait while it is in doubt, and say whether it was. Raises `LockLost` if it is lost."""
 
-    def allow_commit(self, connection: Connection) -> None:
-        """The same, and pass the fence if this is its database."""
-
     def raise_if_lost(self) -> None: ...
 
-    def transaction_committed(self, transaction: Transaction) -> None:
+    def overtaken(self) -> Exception:
+        """Its fence has shown a later holder. Returns the error to raise."""
+
+    # These two are for all of a transaction's leases at once, so that they share round trips.
+
+    @staticmethod
+    def transaction_committed(leases: Sequence[Any], transaction: Transaction) -> None:
         """Called only if there are hooks to run before the transaction ends."""
 
-    def transaction_ended(self, transaction: Transaction, ending: Ending) -> None:
-        """It may be told twice."""
+    @staticmethod
+    def transaction_ended(leases: Sequence[Any], transaction: Transaction, ending: Ending) -> None:
+        """They may be told twice."""
 
 
 class CheckedHook(ABC):
@@ -93,6 +107,11 @@ class Transaction:
         if self.connection.in_atomic_block:
             self.connection.set_rollback(True)
 
+    def announce_hooks(self) -> None:
+        """It has committed, and its hooks are about to run."""
+        if holders := self.holders():
+            holders[0].transaction_committed(holders, self)
+
     def end(self, ending: Ending) -> None:
         """After an interruption, call it again."""
         self._let_go(ending, lambda kept: True)
@@ -108,9 +127,8 @@ class Transaction:
         self._keep_only([])
 
     def _let_go(self, ending: Ending, goes: Callable[[_Kept], bool]) -> None:
-        if going := list(filter(goes, self.kept)):
-            for kept in going:
-                kept.holder.transaction_ended(self, ending)
+        if going := [kept.holder for kept in self.kept if goes(kept)]:
+            going[0].transaction_ended(going, self, ending)
             self._keep_only([kept for kept in self.kept if not goes(kept)])
 
     def _keep_only(self, staying: list[_Kept]) -> None:
@@ -158,6 +176,13 @@ def kept_in_this_thread(
     for guard in _guards_of_this_thread():
         for transaction in (*guard.committed, guard.transaction):
             yield from transaction.find(keeper, names)
+
+
+def leases_kept_in_this_thread() -> Iterator[GuardedLease]:
+    for guard in _guards_of_this_thread():
+        for transaction in (*guard.committed, guard.transaction):
+            for kept in transaction.kept:
+                yield kept.holder
 
 
 def stop_keeping_for_hooks(hold: Hold) -> None:

@@ -19,7 +19,14 @@ from rest_framework.response import Response
 from rest_framework.test import APIClient
 from rest_framework.views import APIView
 
-from django_redislock import LockBusy, LockLost, current_lease, distributed_lock, list_locks
+from django_redislock import (
+    InvalidLock,
+    LockBusy,
+    LockLost,
+    current_lease,
+    distributed_lock,
+    list_locks,
+)
 from django_redislock.testing import held_elsewhere, lose_lease
 
 from ..support.servers import free_port
@@ -352,3 +359,58 @@ def test_a_coroutine_from_a_plain_function_runs_under_the_lock():
 def test_a_plain_decorator_that_runs_the_coroutine_stays_plain():
     job = functools.wraps(areport)(lambda: asyncio.run(areport()))
     assert distributed_lock("a")(job)().text == "a"
+
+
+on_post = distributed_lock("a", wait=0, min_hold=5, methods=["post"])
+
+
+def form(request):
+    return HttpResponse(",".join(taken()), status=400 if "typo" in request.POST else 200)
+
+
+async def async_form(request):
+    return form(request)
+
+
+class FormByMethod(View):
+    def dispatch(self, request):
+        return self.form_valid("a form")
+
+    @on_post
+    def form_valid(self, valid):
+        return form(self.request)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        on_post(form),
+        on_post(async_form),
+        FormByMethod.as_view(),
+        method_decorator(on_post, "dispatch")(
+            type("Form", (View,), {"dispatch": lambda self, request: form(request)})
+        ).as_view(),
+        api_view(["GET", "POST"])(on_post(form)),
+    ],
+)
+def test_a_form_is_shown_and_corrected_without_being_turned_away(settings, client, view):
+    route(settings, view)
+    assert client.get("/").content == b""
+    assert client.post("/", {"typo": 1}).status_code == 400
+    assert client.post("/").content == b"a"
+    assert (client.post("/").status_code, client.get("/").status_code) == (409, 200)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda: distributed_lock("a", methods="POST"), "must be a list"),
+        (lambda: distributed_lock("a", methods=[]), "must be a list"),
+        (lambda: distributed_lock("a", methods=["PSOT"]), "has 'PSOT'"),
+        (on_post.acquire, "only on a decorated view"),
+        (lambda: on_post(lambda pk: None)(1), "called without a request"),
+    ],
+)
+def test_methods_that_would_leave_work_unlocked_are_refused(use, message):
+    with pytest.raises(InvalidLock, match=message):
+        use()

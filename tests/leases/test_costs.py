@@ -100,6 +100,7 @@ ROUND_TRIPS = {
     "async with": (2, lambda: asyncio.run(async_block())),
     "aacquire": (2, lambda: asyncio.run(async_lease())),
     "in a transaction": (3, transaction.atomic(block)),
+    "three in a transaction": (7, transaction.atomic(lambda: [block(name) for name in "abc"])),
     "in a transaction with a hook": (4, with_a_hook),
     "in a transaction, not until its commit": (
         2,

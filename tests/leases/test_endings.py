@@ -223,7 +223,7 @@ IN_MEMORY = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
 EXITS = {
     "a lease": ("lease = lock.acquire()", None),
     "sys.exit in a generator's lifetime": ("next(work := generator()); sys.exit(3)", None),
-    "min_hold": ("lease = distributed_lock('a', min_hold=600).acquire()", "min_hold"),
+    "min_hold": ("lease = distributed_lock('a', min_hold=600).acquire()", None),
     "min_hold and a crash": ("lease = distributed_lock('a', min_hold=600).acquire(); 1 / 0", None),
     "a daemon thread": ("Thread(target=lock(work), daemon=True).start(); working.wait()", "ttl"),
     "a transaction": ("atomic().__enter__(); lease = lock.acquire()", "ttl"),

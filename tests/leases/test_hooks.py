@@ -197,3 +197,18 @@ class TestATaskThatAHookSends:
         with transaction.atomic(), distributed_lock("a"):
             transaction.on_commit(lambda: threads.submit(task).result())
         assert gave_up.is_set()
+
+
+@pytest.mark.slow
+@pytest.mark.django_db(transaction=True)
+def test_a_transactions_locks_are_released_together_when_redis_freezes(server, cleanup):
+    cleanup.callback(server.thaw)
+    with transaction.atomic():
+        for name in "abc":
+            with distributed_lock(name):
+                Account.objects.create()
+        # Before the commit, and after the last request that a lock makes for it.
+        server.freeze()
+    assert Account.objects.count() == 3
+    server.thaw()
+    wait_until(lambda: taken() == [])

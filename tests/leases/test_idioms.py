@@ -245,9 +245,9 @@ class TestMinHoldInsideATransaction:
 
 
 @pytest.mark.parametrize("kind", [HttpResponse, StreamingHttpResponse])
-@pytest.mark.parametrize(("status", "left"), [(200, ["a"]), (404, ["a"]), (500, []), (503, [])])
+@pytest.mark.parametrize(("status", "left"), [(200, ["a"]), (302, ["a"]), (400, []), (503, [])])
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_5xx_response_gets_no_min_hold(kind, status, left, is_async):
+def test_a_response_of_400_or_more_gets_no_min_hold(kind, status, left, is_async):
     def view():
         return kind("x", status=status)
 
@@ -300,7 +300,10 @@ class TestInsideAnUnrelatedExceptBlock:
 @pytest.mark.parametrize(
     ("queue", "make_task"),
     [
-        ("Celery", lambda function: Celery(set_as_current=False, fixups=[]).task(function)),
+        (
+            "Celery",
+            lambda function: Celery(set_as_current=False, fixups=[]).task(function, shared=False),
+        ),
         ("Huey", lambda function: MemoryHuey().task()(function)),
         ("Dramatiq", lambda function: dramatiq.actor(function, broker=StubBroker())),
     ],

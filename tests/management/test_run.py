@@ -10,7 +10,7 @@ import sys
 import pytest
 from django.core.management import CommandError
 
-from django_redislock import LockBusy, force_release, get_lock
+from django_redislock import LockBusy, force_release, get_lock, list_events
 
 from ..support.children import program_environment
 from ..support.locks import SHORT_TTL, wait_until_held_for, waiters
@@ -87,14 +87,15 @@ def test_a_failure_is_passed_on_and_does_not_rest(script, status):
     assert get_lock("a") is None
 
 
-def test_a_busy_lock_never_runs_the_program(tmp_path, capsys):
+def test_a_busy_lock_never_runs_the_program(tmp_path, caplog):
     redislock("run", "a", "--min-hold", "600", "--", "true")
     touch = ["--", "touch", tmp_path / "ran"]
     with pytest.raises(LockBusy, match="stays taken for") as busy:
         redislock("run", "a", "--wait", "0", *touch)
     assert busy.value.returncode == 75
     redislock("run", "a", "--on-busy", "skip", *touch)
-    assert capsys.readouterr().err.startswith("Skipped: Lock 'a'")
+    assert caplog.messages[-1].startswith("Skipped run touch: Lock 'a'")
+    wait_until(lambda: "skipped" in [event.kind for event in list_events("a")])
     assert not (tmp_path / "ran").exists()
 
 

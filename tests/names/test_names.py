@@ -266,9 +266,8 @@ async def async_generator():
 @pytest.mark.parametrize(
     ("target", "message"),
     [
-        (generator, r"is a generator.*Use `with distributed_lock"),
-        (async_generator, "is a generator"),
-        (contextlib.contextmanager(generator), "is a generator"),
+        (contextlib.contextmanager(generator), r"context manager.*Write `with distributed_lock"),
+        (contextlib.asynccontextmanager(async_generator), "context manager"),
         (HasStr, "not a management command.*on the method"),
         (staticmethod(names), "below @staticmethod"),
         (classmethod(names), "below @classmethod"),

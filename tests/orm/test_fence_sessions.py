@@ -5,9 +5,16 @@ import sys
 import threading
 
 import pytest
-from django.db import OperationalError, connection, transaction
+from django.db import OperationalError, connection, connections, transaction
 
-from django_redislock import LockBusy, LockLost, distributed_lock, list_locks, resume
+from django_redislock import (
+    LockBusy,
+    LockLost,
+    LockMisconfigured,
+    distributed_lock,
+    list_locks,
+    resume,
+)
 from django_redislock.models import Fence
 from django_redislock.testing import fake_locks
 
@@ -266,3 +273,23 @@ def test_a_hook_may_close_the_connection_and_go_on_writing(database):
         transaction.on_commit(connection.close)
         transaction.on_commit(lambda: Account.objects.create(balance=len(list_locks())))
     assert (balances(), Fence.objects.count(), list_locks()) == ([1], 0, [])
+
+
+@only_on("postgresql")
+@pytest.mark.parametrize("lock_is_inside", [False, True])
+def test_statements_that_the_server_binds_and_prepares(database, caplog, lock_is_inside):
+    options = {"server_side_binding": True, "prepare_threshold": 0}
+    with default_database({**database, "OPTIONS": options}):
+        for name, more in [("a", {}), ("a", {"min_hold": 60}), ("b", {})]:
+            with block(lock_is_inside), distributed_lock(name, fenced=True, **more):
+                Account.objects.create()
+        assert connection.connection.prepare_threshold == 0
+        assert (len(balances()), Fence.objects.count(), own_records(caplog)) == (3, 1, [])
+
+
+@only_on("sqlite")
+def test_a_database_that_has_no_fence_is_refused(database, monkeypatch):
+    monkeypatch.setattr(connections["default"], "vendor", "oracle")
+    with pytest.raises(LockMisconfigured, match="only on PostgreSQL, SQLite and MariaDB"), lock:
+        pytest.fail("the body ran")
+    assert list_locks() == []

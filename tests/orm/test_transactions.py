@@ -190,7 +190,7 @@ class TestRealTransactions:
         assert not Account.objects.exists()
         assert server.client.get("lock:a") == b"someone else"
 
-    def test_release_reports_a_loss_unless_another_error_is_in_flight(self):
+    def test_release_reports_a_loss_and_the_transaction_rolls_back(self):
         def work(fail):
             lease = distributed_lock("a").acquire()
             try:
@@ -201,8 +201,8 @@ class TestRealTransactions:
             finally:
                 lease.release()
 
-        for fail, error in [(False, LockLost), (True, ZeroDivisionError)]:
-            with transaction.atomic(), pytest.raises(error):
+        for fail in (False, True):
+            with transaction.atomic(), pytest.raises(LockLost):
                 work(fail)
         assert not Account.objects.exists()
 

@@ -39,7 +39,7 @@ async def callers() -> None:
     function("1")  # type: ignore[arg-type]
     await coroutine()  # type: ignore[call-arg]
     Command().step("1")  # type: ignore[arg-type]
-    distributed_lock("a", on_busy="ignore")  # type: ignore[arg-type]
+    distributed_lock("a", on_busy="ignore")  # type: ignore[call-overload]
 
     with distributed_lock("a") as lease:
         assert_type(lease, Lease)
@@ -50,11 +50,38 @@ async def callers() -> None:
     assert_type(current_lease(), Lease | None)
 
 
+@distributed_lock("order:{pk}", on_busy="skip", min_hold=60)
+def may_skip(pk: int) -> str:
+    return str(pk)
+
+
+@distributed_lock("order:{pk}", on_busy="skip")
+async def coroutine_may_skip(pk: int) -> str:
+    return str(pk)
+
+
+@distributed_lock("nightly", on_busy="skip")
+class SkippingCommand(BaseCommand):
+    @distributed_lock("step:{number}", on_busy="skip")
+    def step(self, number: int) -> float:
+        return number / 2
+
+
+async def callers_that_may_be_skipped() -> None:
+    assert_type(may_skip(1), str | None)
+    assert_type(await coroutine_may_skip(1), str | None)
+    assert_type(SkippingCommand().step(1), float | None)
+    may_skip("1")  # type: ignore[arg-type]
+    assert_type(distributed_lock("a", on_busy="skip").locked(), bool)
+    assert_type(distributed_lock("a", methods=["POST"], replica_reads=True).owned(), bool)
+    assert_type(await distributed_lock("a").aowned(), bool)
+
+
 async def idioms(order: Model) -> None:
     lock = distributed_lock(order, on_lost="log", stuck_after=math.inf)
     distributed_lock([order, lock_name("order:{pk}", pk=7)], fenced=True)
     distributed_lock("a", fenced="replica")
-    distributed_lock("a", on_lost="ignore")  # type: ignore[arg-type]
+    distributed_lock("a", on_lost="ignore")  # type: ignore[call-overload]
 
     with lock.attempt() as maybe:
         assert_type(maybe, Lease | None)

@@ -10,8 +10,8 @@ from django.core.management.base import BaseCommand, CommandError
 from ...core.ports import BLOCKING, run_blocking
 from ...decorators.commands import unwind_on_sigterm
 from ...exceptions import LockBusy
-from ...leases.acquire import acquire
-from ...leases.busy import HolderIsDead
+from ...leases.acquire import LeaseRequest
+from ...leases.busy import skip_or_raise
 from ...leases.labels import label_for
 from ...leases.options import check_options
 from ...names import check_names
@@ -67,15 +67,12 @@ def handle(command: BaseCommand, options: Namespace) -> None:
     )
     program = _check_program(options.program)
     label = label_for(f"run {os.path.basename(program)}")  # its arguments may hold secrets
+    request = LeaseRequest(names, lock_options, wait=lock_options.wait, label=label, key=label)
     with unwind_on_sigterm():
         try:
-            lease = run_blocking(
-                acquire(names, lock_options, lock_options.wait, label, label, BLOCKING)
-            )
+            lease = run_blocking(request.acquire(BLOCKING))
         except LockBusy as busy:
-            if options.on_busy == "raise" or isinstance(busy, HolderIsDead):
-                raise
-            command.stderr.write(f"Skipped: {busy}", command.style.WARNING)
+            skip_or_raise(busy, lock_options, work=label, label=label, key=label)
             return
         try:
             status = supervise(options.program, lease, kill_after)

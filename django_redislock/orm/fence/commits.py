@@ -57,7 +57,8 @@ class CommitFence(LeaseRows):
     def share(self) -> CommitFence:
         """For a lease that re-enters this one."""
         other = CommitFence(self._holds, self.database)
-        other._is_named, other._rows = self._is_named, self._rows
+        other._is_named = self._is_named
+        other._rows = self._rows
         other._use_rows()
         return other
 
@@ -95,8 +96,10 @@ class CommitFence(LeaseRows):
     def _write(self, table: FenceTable, rows: Sequence[Row]) -> Refusals:
         refused: Refusals = {}
         for row in rows:
-            row.table, row.written = table.name, True
-        for (ours, own_rest), keys in grouped(rows, lambda r: (r.ours, r.rest_until)).items():
+            row.table = table.name
+            row.written = True
+        groups = grouped(rows, lambda row: (row.ours, row.rest_until))
+        for (ours, own_rest), keys in groups.items():
             try:
                 table.check_writable()
                 found = table.take(keys, ours, own_rest)

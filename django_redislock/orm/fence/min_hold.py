@@ -61,7 +61,8 @@ def _recall(connection: Connection, rows: Sequence[Row]) -> Refusals:
     for row in rows:
         refused |= refusals([row.key], row.ours, resting)
     for row in rows:
-        row.table, row.admitted = row.table or table.name, not refused
+        row.table = row.table or table.name
+        row.admitted = not refused
     return refused
 
 

@@ -13,7 +13,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .table import NO_HOLDER, TABLE, Entry, FenceTable, Key, NoTable, ReadOnly, batches
+from ...utils.batches import batches
+from .table import BATCH, NO_HOLDER, TABLE, Entry, FenceTable, Key, NoTable, ReadOnly
 
 _IDLE = 0  # libpq's status for a session that is in no transaction
 
@@ -40,7 +41,8 @@ class PostgresTable(FenceTable):
 
     def locate(self) -> None:
         self.execute(_LOCATE, [TABLE, TABLE])
-        self._settings["transaction_read_only"], name = self.cursor.fetchone()
+        read_only, name = self.cursor.fetchone()
+        self._settings["transaction_read_only"] = read_only
         if not name:
             raise NoTable
         self.name = name.replace("%", "%%")
@@ -58,14 +60,15 @@ class PostgresTable(FenceTable):
         try:
             yield
         except Exception:
-            self.cursor.execute("ROLLBACK TO redislock; RELEASE redislock")
+            self.cursor.execute("ROLLBACK TO redislock")
+            self.cursor.execute("RELEASE redislock")
             raise
         self.cursor.execute("RELEASE redislock")
 
     def lock(self, keys: Sequence[Key]) -> dict[str, Entry]:
         """A row that was missing comes into being as a `min_hold` that is long over."""
         found = {}
-        for batch in batches(keys):
+        for batch in batches(keys, BATCH):
             into, values = self._into(batch, Entry(NO_HOLDER, 0))
             self.execute(
                 f"INSERT {into} ON CONFLICT (id) DO UPDATE SET fence = {TABLE}.fence "
@@ -80,10 +83,11 @@ class PostgresTable(FenceTable):
 
     def delete(self, keys: Sequence[Key], holder: str) -> None:
         """Where that could fail the caller's transaction, the rows are left for the sweep."""
-        if self._alone or not (
+        could_fail_it = not self._alone and (
             self._setting("transaction_read_only") == "on"
             or self._setting("transaction_isolation") == "serializable"
-        ):
+        )
+        if not could_fail_it:
             super().delete(keys, holder)
 
     def execute(self, sql: str, params: Sequence[object]) -> int:
@@ -92,14 +96,15 @@ class PostgresTable(FenceTable):
         # The server's default level may be SERIALIZABLE. Statements that are sent together
         # share a transaction and a round trip, but can have no parameters.
         statement = self.cursor.db.ops.compose_sql(sql, params)
-        self.cursor.execute(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {statement}")
+        with _unprepared(self.cursor.db.connection):
+            self.cursor.execute(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {statement}")
         if self.cursor.statusmessage == "SET":  # psycopg 3 starts at the first result
             self.cursor.nextset()
         return int(self.cursor.rowcount)
 
     def _put(self, keys: Sequence[Key], entry: Entry, replace_if: str, params: list[Any]) -> bool:
         written = 0
-        for batch in batches(keys):
+        for batch in batches(keys, BATCH):
             into, values = self._into(batch, entry)
             written += self.execute(
                 f"INSERT {into} ON CONFLICT (id) DO UPDATE "
@@ -113,3 +118,17 @@ class PostgresTable(FenceTable):
             self.execute(f"SHOW {name}", [])
             (self._settings[name],) = self.cursor.fetchone()
         return self._settings[name]
+
+
+@contextlib.contextmanager
+def _unprepared(driver_connection: Any) -> Iterator[None]:
+    """A project may have psycopg 3 prepare its statements, which it can't do for two at once."""
+    threshold = getattr(driver_connection, "prepare_threshold", None)
+    if threshold is None:
+        yield
+        return
+    driver_connection.prepare_threshold = None
+    try:
+        yield
+    finally:
+        driver_connection.prepare_threshold = threshold

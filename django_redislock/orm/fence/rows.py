@@ -30,6 +30,8 @@ _REST_MARGIN = 0.1  # at most this much is left off a min_hold, so that the lock
 _SWEEP_EVERY = 60.0
 _SUSPECT_AFTER = 600 * _MICROSECONDS  # then the backend is asked whether a holder is still there
 
+_TABLE_BY_VENDOR = {"postgresql": PostgresTable, "sqlite": FenceTable, "mysql": FenceTable}
+
 T = TypeVar("T")
 # The names that can't be had: with what is left of a `min_hold`, if that's why.
 Refusals = dict[str, float | None]
@@ -46,6 +48,10 @@ class Row:
     written: bool = False  # it may name us as its holder
     rest_until: int = 0  # by the lock server's clock
     admitted: bool = False  # the table had nothing against this hold
+
+    @property
+    def needs_tidying(self) -> bool:
+        return not self.fences and (self.written or self.rest_until > 0)
 
 
 _rows_of: weakref.WeakKeyDictionary[Hold, dict[str, Row]] = weakref.WeakKeyDictionary()
@@ -72,7 +78,7 @@ class LeaseRows(ABC):
             if hold.ticket.granted_at + min_hold > hold.keeper.clock():
                 rest = min_hold - min(min_hold / 100, _REST_MARGIN)
                 row.rest_until = max(row.rest_until, hold.ticket.fence + int(rest * _MICROSECONDS))
-        due = [r for r in self._rows.values() if not r.fences and (r.written or r.rest_until)]
+        due = [row for row in self._rows.values() if row.needs_tidying]
         if not (tidy and due):
             return
         try:
@@ -113,11 +119,13 @@ class LeaseRows(ABC):
 
     def _sweep(self, connection: Connection, row: Row) -> None:
         """Delete the rows of holders that died, and of a `min_hold` that is over."""
-        alias, now = row.key.alias, row.ours.fence
+        alias = row.key.alias
+        now = row.ours.fence
         if monotonic() < _sweep_at.get((self.database, alias), 0):
             return
         _sweep_at[self.database, alias] = monotonic() + _SWEEP_EVERY
-        backend, held_since = self._holds[0].keeper.backend, now - _SUSPECT_AFTER
+        backend = self._holds[0].keeper.backend
+        held_since = now - _SUSPECT_AFTER
         with open_table(connection, row.table) as table:
             old = table.find_old(alias, now, held_since)
             suspects = [key.lock_name for key, holder in old if holder]
@@ -138,8 +146,13 @@ def default_database() -> str:
 @contextlib.contextmanager
 def open_table(connection: Connection, name: str | None = None) -> Iterator[FenceTable]:
     """Without the name that it had earlier, the table is looked for."""
+    kind = _TABLE_BY_VENDOR.get(connection.vendor)
+    if not kind:
+        raise LockMisconfigured(
+            f"The database {connection.alias!r} is {connection.display_name}, and the table "
+            f"{TABLE} works only on PostgreSQL, SQLite and MariaDB. fenced needs one of those."
+        )
     with unguarded_cursor(connection) as cursor:
-        kind = PostgresTable if connection.vendor == "postgresql" else FenceTable
         table = kind(cursor, name or TABLE)
         if not name:
             table.locate()
@@ -167,8 +180,10 @@ def grouped(rows: Iterable[Row], by: Callable[[Row], T]) -> dict[T, list[Key]]:
 
 
 def refusals(keys: Iterable[Key], ours: Entry, found: Mapping[str, Entry]) -> Refusals:
-    return {
-        key.lock_name: None if entry.holder else (entry.fence - ours.fence) / _MICROSECONDS
-        for key in keys
-        if (entry := found.get(key.id)) and entry != ours and entry.fence >= ours.fence
-    }
+    refused: Refusals = {}
+    for key in keys:
+        entry = found.get(key.id)
+        if entry and entry.outranks(ours):
+            rest = (entry.fence - ours.fence) / _MICROSECONDS
+            refused[key.lock_name] = None if entry.holder else rest
+    return refused

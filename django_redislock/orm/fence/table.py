@@ -12,20 +12,21 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from django.db import DatabaseError
 
 from ...conf import Config
+from ...utils.batches import batches
 
 TABLE = "django_redislock_fence"
 NO_HOLDER = ""
+BATCH = 150  # rows in a statement, within the 999 parameters of any SQLite
 
-_BATCH = 150  # rows in a statement, within the 999 parameters of any SQLite
-_MYSQL_NO_TABLE, _MYSQL_READ_ONLY = 1146, 1792
-
-T = TypeVar("T")
+_MYSQL_NO_TABLE = 1146
+_MYSQL_READ_ONLY = 1792
+_OLD = "(holder = '' AND fence < %s OR fence < %s)"
 
 
 class Key(NamedTuple):
@@ -48,6 +49,10 @@ class Key(NamedTuple):
 class Entry(NamedTuple):
     holder: str
     fence: int
+
+    def outranks(self, ours: Entry) -> bool:
+        """Whether it is a later holder's, or a `min_hold` that is not over."""
+        return self != ours and self.fence >= ours.fence
 
 
 class NoTable(DatabaseError):
@@ -80,7 +85,7 @@ class FenceTable:
     def read(self, keys: Sequence[Key], suffix: str = "") -> dict[str, Entry]:
         """Returns the rows that exist, by id."""
         found = {}
-        for batch in batches(keys):
+        for batch in batches(keys, BATCH):
             self.execute(
                 f"SELECT id, holder, fence FROM {self.name} WHERE {_among(batch)}{suffix}",
                 _ids(batch),
@@ -90,7 +95,8 @@ class FenceTable:
 
     def lock(self, keys: Sequence[Key]) -> dict[str, Entry]:
         """Like `read`, but it sees the latest rows under any isolation level."""
-        return self.read(keys, " FOR UPDATE" * self.cursor.db.features.has_select_for_update)
+        has_row_locks = self.cursor.db.features.has_select_for_update
+        return self.read(keys, suffix=" FOR UPDATE" if has_row_locks else "")
 
     def lock_if_held(self, keys: Sequence[Key], holder: str) -> bool:
         """If it has them all, no later holder can have any before this transaction ends."""
@@ -104,9 +110,10 @@ class FenceTable:
         replace_if = f"({TABLE}.fence < %s OR {TABLE}.holder = '' AND {TABLE}.fence = %s)"
         while not self._put(keys, ours, replace_if, [ours.fence, own_rest]):
             found = self.lock(keys)
-            if any(e != ours and e.fence >= ours.fence for e in found.values()):
+            if any(entry.outranks(ours) for entry in found.values()):
                 return found
-            if not (keys := [key for key in keys if found.get(key.id) != ours]):
+            keys = [key for key in keys if found.get(key.id) != ours]
+            if not keys:
                 break
         return {}
 
@@ -128,16 +135,14 @@ class FenceTable:
 
     def find_old(self, alias: str, now: int, held_since: int) -> list[tuple[Key, str]]:
         """The rows, with their holders, of a `min_hold` that is over or a lock held very long."""
-        skips = self.cursor.db.features.has_select_for_update_skip_locked
-        self.execute(
-            f"SELECT id, name, holder FROM {self.name} WHERE alias = %s AND {_OLD}"
-            + " FOR UPDATE SKIP LOCKED" * skips,
-            [alias, now, held_since],
-        )
+        query = f"SELECT id, name, holder FROM {self.name} WHERE alias = %s AND {_OLD}"
+        if self.cursor.db.features.has_select_for_update_skip_locked:
+            query += " FOR UPDATE SKIP LOCKED"
+        self.execute(query, [alias, now, held_since])
         return [(Key(id_, name, alias), holder) for id_, name, holder in self.cursor.fetchall()]
 
     def delete_old(self, keys: Sequence[Key], now: int, held_since: int) -> None:
-        for batch in batches(keys):
+        for batch in batches(keys, BATCH):
             self.execute(
                 f"DELETE FROM {self.name} WHERE {_OLD} AND {_among(batch)}",
                 [now, held_since, *_ids(batch)],
@@ -158,17 +163,15 @@ class FenceTable:
     def _put(self, keys: Sequence[Key], entry: Entry, replace_if: str, params: list[Any]) -> bool:
         """Insert rows, or replace those that meet a condition. True only if all are written."""
         inserted = 0
-        for batch in batches(keys):
+        for batch in batches(keys, BATCH):
             into, values = self._into(batch, entry)
-            inserted += self.execute(
-                f"INSERT IGNORE {into}"
-                if self.cursor.db.vendor == "mysql"
-                else f"INSERT {into} ON CONFLICT DO NOTHING",
-                values,
-            )
+            if self.cursor.db.vendor == "mysql":
+                inserted += self.execute(f"INSERT IGNORE {into}", values)
+            else:
+                inserted += self.execute(f"INSERT {into} ON CONFLICT DO NOTHING", values)
         if inserted == len(keys):
             return True
-        for batch in batches(keys):
+        for batch in batches(keys, BATCH):
             self.execute(
                 f"UPDATE {self.name} SET holder = %s, fence = %s "
                 f"WHERE {replace_if} AND {_among(batch)}",
@@ -186,15 +189,8 @@ class FenceTable:
             self.execute(
                 f"{statement} WHERE holder = %s AND {_among(batch)}", [holder, *_ids(batch)]
             )
-            for batch in batches(keys)
+            for batch in batches(keys, BATCH)
         )
-
-
-_OLD = "(holder = '' AND fence < %s OR fence < %s)"
-
-
-def batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
 
 
 def _among(keys: Sequence[Key]) -> str:

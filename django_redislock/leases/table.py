@@ -1,0 +1,42 @@
+"""What our table has to say of a lease, between its grant and its work.
+
+`orm/fence/` has the rows themselves. `LeaseState` gives them up as it ends.
+"""
+
+from __future__ import annotations
+
+from ..exceptions import LockBusy
+from ..orm.fence import CommitFence, MinHoldMemory, is_worth_remembering
+from .state import LeaseState
+
+_REST_MARGIN = 0.01
+
+
+def needs_table(state: LeaseState) -> bool:
+    options = state.options
+    if options.fenced:
+        return True
+    if not options.min_hold:
+        return False
+    return is_worth_remembering(options.min_hold, options.mode, state.keeper.backend)
+
+
+def enter_table(state: LeaseState) -> bool:
+    """False if the table remembers a `min_hold`. A fenced lease shuts earlier holders out."""
+    fenced = state.options.fenced
+    rows = CommitFence(state.holds, fenced) if fenced else MinHoldMemory(state.holds)
+    state.use_rows(rows)
+    refused = rows.enter()
+    for hold in state.holds:
+        if hold.name not in refused:
+            continue
+        rest = refused[hold.name]
+        if rest is None:
+            raise state.overtaken()
+        if len(hold.leases) > 1:  # so it can't be given back
+            raise LockBusy(
+                f"Lock {hold.name!r} stays taken for {rest:.0f} s more, by a min_hold.",
+                name=hold.name,
+            )
+        hold.rest_for(rest + _REST_MARGIN)  # the backend has forgotten it, so remind it
+    return not refused
