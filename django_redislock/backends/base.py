@@ -12,9 +12,9 @@ Safety
    ends, only its own process, an adopter or `force_release` removes the ticket.
 3. Each grant on a name has a higher fence than the last. A fence is also at least the store's
    time in microseconds, which `orm/fence/` relies on.
-4. A grant, a renewal or a forced release that was answered survives a crash. A store that can't
-   promise that sets `may_forget`, and answers with a new epoch once it may have forgotten. Any
-   other never mentions an epoch.
+4. A grant, a renewal or a forced release that was answered survives a crash, or else the store
+   answers with a new epoch once it may have forgotten. One that forgets on an ordinary day, as a
+   cache does, also sets `may_forget`.
 5. A request can be repeated, as it finds its ticket by id. An unlock with `tombstone` stops any
    request for that ticket that arrives later. "freed" means that the ticket was held until then.
 

@@ -13,9 +13,11 @@ import collections
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 
+from ..contract.info import HolderInfo
 from ..contract.messages import (
     GRACE,
     OFFER_LEASE,
@@ -25,8 +27,11 @@ from ..contract.messages import (
     Slow,
     Unacknowledged,
     Unreachable,
+    Verdict,
 )
+from ..contract.tries import TRIES
 from ..exceptions import LockBusy, LockLost, LockUnavailable
+from ..utils.batches import batches
 from .keeper import Keeper, timeout_for
 from .ports import Port
 from .table import BATCH
@@ -48,10 +53,20 @@ logger = logging.getLogger("django_redislock")
 _LONGEST_SLEEP = 20.0
 # While it is not yet known whether a lock is free, even `wait=0` stays this much longer.
 _OVERTIME = GRACE + TIMEOUT
-_TRIES = 2  # the first may meet a connection that the server closed for being idle
 _PAUSE_WHILE_MOVING = 0.05
+_TRIES_WHILE_MOVING = 2 * TIMEOUT / _PAUSE_WHILE_MOVING
 # A lock that is to stay taken needs its process to tell the store, and that may be about to exit.
 _LONGEST_PARKING = 3.0
+
+
+@dataclass(slots=True)
+class _Caller:
+    """One caller's wait for its names."""
+
+    keeper: Keeper
+    port: Port
+    give_up_at: float
+    rides_out_outages: bool
 
 
 async def take(
@@ -71,108 +86,100 @@ async def take(
         keeper.start()
     except LockUnavailable as error:
         raise LockUnavailable(str(error), name=tickets[0].name) from error.__cause__
-    if len(tickets) == 1:
-        fresh = tickets if tickets[0].state in UNGRANTED else ()
-    else:
-        fresh = [ticket for ticket in tickets if ticket.state in UNGRANTED]
+    caller = _Caller(keeper, port, give_up_at, rides_out_outages)
+    fresh = [ticket for ticket in tickets if ticket.state in UNGRANTED]
     if adopts:
         for ticket, source in zip(tickets, adopts, strict=True):
-            await _acquire(keeper, (ticket,), give_up_at, port, rides_out_outages, source)
+            await _acquire(caller, (ticket,), adopts=source)
     elif len(fresh) == 1:
-        await _acquire(keeper, fresh, give_up_at, port, rides_out_outages)
+        await _acquire(caller, fresh)
     else:
-        for batch in _batches(fresh):
+        await _acquire_several(caller, fresh)
+    if fresh and (len(tickets) > 1 or fresh[0].terms.max_hold):
+        keeper.start_lease(tickets, fresh)
+        with_a_lower_fence = [ticket for ticket in tickets if ticket.wanted_fence > ticket.fence]
+        if with_a_lower_fence:
+            until = give_up_at if rides_out_outages else -math.inf
+            await renew(keeper, with_a_lower_fence, port, give_up_at=until)
+
+
+async def _acquire_several(caller: _Caller, tickets: Sequence[Ticket]) -> None:
+    """Neighbours in one shard are tried together, which keeps the order that rules out deadlock."""
+    for _, neighbours in itertools.groupby(tickets, attrgetter("tracker")):
+        for batch in batches(list(neighbours), BATCH):
             if len(batch) > 1:
-                await _acquire(keeper, batch, give_up_at, port, rides_out_outages)
+                await _acquire(caller, batch)
             for ticket in batch:
                 if ticket.state in UNGRANTED:
-                    await _acquire(keeper, (ticket,), give_up_at, port, rides_out_outages)
-    if fresh and (len(tickets) > 1 or fresh[0].terms.max_hold):
-        with keeper.mutex:
-            fence = max(ticket.fence for ticket in tickets)
-            for ticket in fresh:
-                ticket.start_clock(fresh[-1].granted_at)
-            for ticket in tickets:
-                ticket.want_fence(fence)
-        if lower := [ticket for ticket in tickets if ticket.wanted_fence > ticket.fence]:
-            await renew(keeper, lower, port, give_up_at if rides_out_outages else -math.inf)
-
-
-def _batches(tickets: Sequence[Ticket]) -> list[list[Ticket]]:
-    """Neighbours in one shard. Taking them together keeps the order that rules out deadlock."""
-    runs = (list(run) for _, run in itertools.groupby(tickets, attrgetter("tracker")))
-    return [run[start : start + BATCH] for run in runs for start in range(0, len(run), BATCH)]
-
-
-def _batches_by_shard(tickets: Sequence[Ticket]) -> list[list[Ticket]]:
-    by_shard = collections.defaultdict(list)
-    for ticket in tickets:
-        by_shard[ticket.tracker].append(ticket)
-    return [batch for some in by_shard.values() for batch in _batches(some)]
+                    await _acquire(caller, (ticket,))
 
 
 async def _acquire(
-    keeper: Keeper,
-    tickets: Sequence[Ticket],
-    give_up_at: float,
-    port: Port,
-    rides_out_outages: bool,
-    adopts: tuple[str, str] | None = None,
+    caller: _Caller, tickets: Sequence[Ticket], adopts: tuple[str, str] | None = None
 ) -> None:
     """One ticket waits its turn. Several are left as they are unless all are free."""
-    ticket, clock, failures = tickets[0], keeper.clock, 0
+    keeper = caller.keeper
+    ticket = tickets[0]
+    failures = 0
     while True:
-        with keeper.mutex:
-            now, news = clock(), ticket.news + ticket.tracker.news
-            request = keeper.table.ask(now, tickets)
-        request.may_queue, request.adopts = now < give_up_at, adopts
-        [reply] = await port.exchange(keeper.backend, (request,))
-        keeper.apply(request, reply)
+        news = _news_of(ticket)
+        request = keeper.ask(tickets)
+        request.may_queue = request.sent_at < caller.give_up_at
+        request.adopts = adopts
+        [outcome] = await caller.port.exchange(keeper.backend, (request,))
+        keeper.apply(request, outcome)
         if ticket.fence:
-            return keeper.wake(now + ticket.ttl / RENEWALS_PER_LEASE)  # matters for a short ttl
-        left = give_up_at - clock()
-        if isinstance(reply, LockUnavailable):
+            keeper.wake(request.sent_at + ticket.ttl / RENEWALS_PER_LEASE)  # for a short ttl
+            return
+        left = caller.give_up_at - keeper.clock()
+        if isinstance(outcome, LockUnavailable):
             failures += 1
-            pause = _pause_after(reply, failures, ticket, left if rides_out_outages else 0)
-        elif "apart" in reply.verdicts:
+            patience = left if caller.rides_out_outages else 0
+            pause = _pause_after_failure(outcome, failures, ticket, patience)
+        elif "apart" in outcome.verdicts:
             return
         else:
             failures = 0
-            pause = _pause_before_asking_again(reply, ticket, left)
+            _raise_if_refused(outcome, ticket.name, left)
+            pause = _pause_after_reply(outcome, ticket, left)
         if pause:
-            await _sleep(keeper, ticket, news, pause, port)
+            await _sleep(keeper, ticket, news, pause, caller.port)
             if _accept_offer(keeper, ticket):
                 return
 
 
-def _pause_after(error: LockUnavailable, failures: int, ticket: Ticket, left: float) -> float:
+def _pause_after_failure(
+    error: LockUnavailable, failures: int, ticket: Ticket, left: float
+) -> float:
     """How long to sleep before the next try. Raises if there is to be none."""
-    if isinstance(error, Moving) and failures < 2 * TIMEOUT / _PAUSE_WHILE_MOVING:
+    if isinstance(error, Moving) and failures < _TRIES_WHILE_MOVING:
         return _PAUSE_WHILE_MOVING if failures > 1 else 0
-    if isinstance(error, Unreachable) and failures < _TRIES:
+    if isinstance(error, Unreachable) and failures < TRIES:
         return 0
     # A store that is down is reported at once, unless the caller has a place in line to lose or
     # waits for ever. One that is slow is waited for. The keeper wakes us when it gets through.
-    may_pass = Unreachable if left == math.inf else Slow
-    if left > 0 and (ticket.sequence or isinstance(error, may_pass | Unacknowledged)):
+    worth_waiting_for = Unreachable if left == math.inf else Slow
+    has_a_place = ticket.sequence > 0
+    if left > 0 and (has_a_place or isinstance(error, worth_waiting_for | Unacknowledged)):
         return min(left, _LONGEST_SLEEP)
     raise LockUnavailable(str(error), name=ticket.name) from error.__cause__
 
 
-def _pause_before_asking_again(reply: Reply, ticket: Ticket, left: float) -> float:
-    """Raises if the reply is a refusal."""
-    name, verdict = ticket.name, reply.verdicts[0] if reply.verdicts else "again"
+def _pause_after_reply(reply: Reply, ticket: Ticket, left: float) -> float:
+    verdict = _verdict_of(reply)
     if verdict == "queued":
         return min(max(left, 0), _LONGEST_SLEEP)
+    if verdict == "unsent":
+        return CHECK_IN_EVERY / 5
+    if verdict in ("recovering", "paused"):
+        return min(CHECK_IN_EVERY, ticket.ttl / 3)
+    return 0
+
+
+def _raise_if_refused(reply: Reply, name: str, left: float) -> None:
+    verdict = _verdict_of(reply)
     if verdict == "busy":
-        holder = reply.holder
-        if holder and holder.in_transit:
-            held_by = f"is on its way to a task, from {holder}"
-        elif holder and holder.resting:
-            held_by = f"stays taken for {holder.expires_in:.0f} s more, after a run of {holder}"
-        else:
-            held_by = f"is held by {holder or 'another program'}"
-        raise LockBusy(f"Lock {name!r} {held_by}.", name=name, holder=holder)
+        raise LockBusy(f"Lock {name!r} {_held_by(reply.holder)}.", name=name, holder=reply.holder)
     if verdict == "gone":
         raise LockLost(
             f"Lock {name!r} can't be resumed: its token has expired, has been used, or is not one "
@@ -183,15 +190,25 @@ def _pause_before_asking_again(reply: Reply, ticket: Ticket, left: float) -> flo
         raise LockBusy(
             f"Lock {name!r} can't be resumed yet: its sender's transaction is open.", name=name
         )
-    if left < -_OVERTIME:
+    if verdict != "queued" and left < -_OVERTIME:
         awaited = reply.awaited or "a process that may hold it"
         reason = f"the server has lost its data, and is waiting to hear from {awaited}"
         if verdict == "granted":
             reason = "the server takes longer to answer than the ttl allows"
         raise LockUnavailable(f"Lock {name!r} can't be granted yet: {reason}.", name=name)
-    if verdict == "unsent":
-        return CHECK_IN_EVERY / 5
-    return min(CHECK_IN_EVERY, ticket.ttl / 3) if verdict in ("recovering", "paused") else 0
+
+
+def _verdict_of(reply: Reply) -> Verdict:
+    """The news of another epoch comes without one."""
+    return reply.verdicts[0] if reply.verdicts else "again"
+
+
+def _held_by(holder: HolderInfo | None) -> str:
+    if holder and holder.in_transit:
+        return f"is on its way to a task, from {holder}"
+    if holder and holder.resting:
+        return f"stays taken for {holder.expires_in:.0f} s more, after a run of {holder}"
+    return f"is held by {holder or 'another program'}"
 
 
 def _accept_offer(keeper: Keeper, ticket: Ticket) -> bool:
@@ -215,7 +232,8 @@ async def confirm(keeper: Keeper, ticket: Ticket, port: Port) -> None:
     """Wait until a holder that is in doubt is sure or lost."""
     while True:
         with keeper.mutex:
-            now, news = keeper.clock(), _news_of(ticket)
+            now = keeper.clock()
+            news = _news_of(ticket)
             if is_lost(keeper, ticket) or ticket.state != HOLDING or now < ticket.sure_until:
                 return
         keeper.wake()
@@ -225,9 +243,7 @@ async def confirm(keeper: Keeper, ticket: Ticket, port: Port) -> None:
 def is_lost(keeper: Keeper, ticket: Ticket) -> bool:
     """By the clock, so it is right even while the keeper hangs."""
     if ticket.state == HOLDING and keeper.clock() >= ticket.deadline:
-        with keeper.mutex:
-            ticket.time_passed(keeper.clock())
-            keeper.table.file(ticket)
+        keeper.expire(ticket)
     return ticket.lost
 
 
@@ -236,17 +252,21 @@ async def renew(
 ) -> None:
     """Ask the store now. Raises `LockUnavailable` if it is down, or slow until `give_up_at`."""
     timeout = timeout_for(tickets)
-    started, failures = keeper.clock(), 0
+    started = keeper.clock()
+    failures = 0
     while pending := [t for t in tickets if t.state == HOLDING and t.asked_at < started]:
-        news = _news_of(pending[0])
+        first = pending[0]
+        news = _news_of(first)
         sent, failure = await _report(keeper, pending, timeout, port)
-        if failure and (failures := failures + 1) >= _TRIES:
+        if failure:
+            failures += 1
+        if failure and failures >= TRIES:
             left = give_up_at - keeper.clock()
             if left <= 0 or not isinstance(failure, Slow | Unacknowledged):
-                raise LockUnavailable(str(failure), name=pending[0].name) from failure.__cause__
-            await _sleep(keeper, pending[0], news, min(left, _LONGEST_SLEEP), port)
-        elif not sent and not is_lost(keeper, pending[0]):
-            await _sleep(keeper, pending[0], news, CHECK_IN_EVERY, port)
+                raise LockUnavailable(str(failure), name=first.name) from failure.__cause__
+            await _sleep(keeper, first, news, min(left, _LONGEST_SLEEP), port)
+        elif not sent and not is_lost(keeper, first):  # it can't be vouched for yet
+            await _sleep(keeper, first, news, CHECK_IN_EVERY, port)
 
 
 async def finish(
@@ -257,26 +277,36 @@ async def finish(
     Those in doubt are lost unless it answers within their leases, or two tries if not `patient`.
     The keeper goes on with whatever is left undone, also if this is interrupted.
     """
-    failure, failures = None, 0
-    while pending := [t for t in tickets if t.state in ENDING]:
-        if failures < _TRIES:
-            ticket, news = pending[0], pending[0].news + pending[0].tracker.news
-            sent, failure = await _report(keeper, pending, TIMEOUT, port)
-            failures += failure is not None
-            if not sent:
-                await _await_verdict(keeper, ticket, news, ticket.deadline, port)
-        elif ticket_in_doubt := next((t for t in pending if t.state in RELEASED_IN_DOUBT), None):
-            until = ticket_in_doubt.deadline if patient else 0
-            await _await_verdict(keeper, ticket_in_doubt, _news_of(ticket_in_doubt), until, port)
-        elif parking := [t for t in pending if _is_worth_waiting_to_park(t, keeper.clock())]:
-            await _sleep(keeper, parking[0], _news_of(parking[0]), CHECK_IN_EVERY, port)
-        else:
-            name = pending[0].name
-            logger.warning("Lock %r was not released, and will be retried: %s", name, failure)
-            break
+    failure = None
+    failures = 0
+    while failures < TRIES and (pending := [t for t in tickets if t.state in ENDING]):
+        first = pending[0]
+        news = _news_of(first)
+        sent, failure = await _report(keeper, pending, TIMEOUT, port)
+        if failure:
+            failures += 1
+        if not sent:  # it can't be vouched for yet
+            await _await_verdict(keeper, first, news, first.deadline, port)
+    if failures >= TRIES and (undone := await _await_the_keeper(keeper, tickets, port, patient)):
+        logger.warning("Lock %r was not released, and will be retried: %s", undone.name, failure)
     for ticket in tickets:
         if ticket.state == MISSING:
             await _await_other_try(keeper, ticket, port)
+
+
+async def _await_the_keeper(
+    keeper: Keeper, tickets: Sequence[Ticket], port: Port, patient: bool
+) -> Ticket | None:
+    """Our own tries have failed. Wait where its tries matter, and return one that is left."""
+    while pending := [t for t in tickets if t.state in ENDING]:
+        if in_doubt := next((t for t in pending if t.state in RELEASED_IN_DOUBT), None):
+            until = in_doubt.deadline if patient else 0
+            await _await_verdict(keeper, in_doubt, _news_of(in_doubt), until, port)
+        elif parking := [t for t in pending if _is_worth_waiting_to_park(t, keeper.clock())]:
+            await _sleep(keeper, parking[0], _news_of(parking[0]), CHECK_IN_EVERY, port)
+        else:
+            return pending[0]
+    return None
 
 
 async def cut_short(keeper: Keeper, tickets: Sequence[Ticket], seconds: float, port: Port) -> None:
@@ -288,7 +318,7 @@ async def cut_short(keeper: Keeper, tickets: Sequence[Ticket], seconds: float, p
     keeper.lose(holders)
     for batch in _batches_by_shard(holders):
         request = keeper.table.expiry(keeper.clock(), batch, seconds)
-        for _ in range(_TRIES):
+        for _ in range(TRIES):
             [outcome] = await port.exchange(keeper.backend, (request,))
             if isinstance(outcome, Reply | Slow):
                 break
@@ -325,20 +355,29 @@ async def _report(
     keeper: Keeper, tickets: list[Ticket], timeout: float, port: Port
 ) -> tuple[bool, LockUnavailable | None]:
     """Send what the tickets need, up to the first failure. Returns whether anything was sent."""
-    runs = _batches_by_shard(tickets) if len(tickets) > 1 else [tickets]
-    sent, failure = False, None
-    for run in runs:
-        with keeper.mutex:
-            requests = keeper.table.requests_for(keeper.clock(), run)
-        if requests:
-            sent = True
-            for index, outcome in enumerate(await port.exchange(keeper.backend, requests, timeout)):
-                keeper.apply(requests[index], outcome)
-                if isinstance(outcome, LockUnavailable):
-                    failure = outcome
+    sent = False
+    failure = None
+    for batch in _batches_by_shard(tickets) if len(tickets) > 1 else (tickets,):
+        requests = keeper.requests_for(batch)
+        if not requests:
+            continue
+        sent = True
+        outcomes = await port.exchange(keeper.backend, requests, timeout)
+        for index, outcome in enumerate(outcomes):
+            keeper.apply(requests[index], outcome)
+            if isinstance(outcome, LockUnavailable):
+                failure = outcome
         if failure:
             break
     return sent, failure
+
+
+def _batches_by_shard(tickets: Sequence[Ticket]) -> Iterator[Sequence[Ticket]]:
+    by_shard = collections.defaultdict(list)
+    for ticket in tickets:
+        by_shard[ticket.tracker].append(ticket)
+    for neighbours in by_shard.values():
+        yield from batches(neighbours, BATCH)
 
 
 def _news_of(ticket: Ticket) -> int:

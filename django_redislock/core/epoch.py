@@ -102,18 +102,19 @@ class _RollCalls:
         self.ended_earlier = 0  # the last one before the latest that came to its end
         self._has_ended = False
 
-    def announced(self, subscription: Subscription, epoch_id: int) -> bool:
+    def hear_start(self, subscription: Subscription, epoch_id: int) -> bool:
         """False for a repeat, which the store sends for those who have only just subscribed."""
         if epoch_id != self.latest:
             if self._has_ended:
                 self.ended_earlier = self.latest
-            self.latest, self._has_ended = epoch_id, False
+            self.latest = epoch_id
+            self._has_ended = False
         elif subscription is self.subscription:
             return False
         self.subscription = subscription
         return True
 
-    def ended(self, subscription: Subscription) -> None:
+    def hear_end(self, subscription: Subscription) -> None:
         self._has_ended |= subscription is self.subscription
 
     def ended_between(self, old_id: int, new_id: int) -> bool:
@@ -131,7 +132,8 @@ class _Downtime:
 
     def extend(self, now: float, address: str, sent_at: float) -> None:
         if address != self.address or now - self.until >= SURE_FOR:
-            self.address, self.since = address, now
+            self.address = address
+            self.since = now
         self.until = sent_at
 
 
@@ -168,21 +170,20 @@ class EpochTracker:
         fence: int,
     ) -> Session | None:
         """A request took effect. Returns its session, or None if there is later news."""
-        if epoch is not self.epoch or (subscription and not subscription.open):
+        subscription_has_closed = subscription and not subscription.open
+        if epoch is not self.epoch or subscription_has_closed:
             return None
         session = self.session
-        if not (
-            session.open
-            and session.subscription is subscription
-            and now < session.heard_at + SURE_FOR
-        ):
+        is_unbroken = session.open and session.subscription is subscription
+        if not is_unbroken or now >= session.heard_at + SURE_FOR:
             self.end_session()
             session = self.session = Session(epoch, subscription)
         if sent_at > session.heard_at:
             session.heard_at = sent_at
         if fence > self.seen_fence:
             self.seen_fence = fence
-        self.wants_heartbeat, self.round_trip = False, now - sent_at
+        self.wants_heartbeat = False
+        self.round_trip = now - sent_at
         return session
 
     def learn(self, named: Epoch, epoch: Epoch, subscription: Subscription | None) -> None:
@@ -192,7 +193,8 @@ class EpochTracker:
                 self.seen_fence = 0
                 self.owes_answer |= self.last_id > 0
             self.owes_answer |= epoch.calling
-            self._learned_on, self.last_id = subscription, epoch.id
+            self._learned_on = subscription
+            self.last_id = epoch.id
             self._enter(epoch)
 
     def found_down(self, now: float, address: str, sent_at: float) -> None:
@@ -214,7 +216,11 @@ class EpochTracker:
 
     def heard_roll_call(self, subscription: Subscription, epoch_id: int) -> None:
         """An id of 0 says that the store has forgotten, and that no epoch has begun yet."""
-        if not (self._roll_calls.announced(subscription, epoch_id) if epoch_id else self.epoch.id):
+        if epoch_id:
+            is_news = self._roll_calls.hear_start(subscription, epoch_id)
+        else:
+            is_news = self.epoch.id != 0
+        if not is_news:
             # The reply that is on its way still counts, or a slow process would never get one.
             self.is_called_again = 0 < epoch_id == self.epoch.id
             self.wants_heartbeat |= not self.is_called_again
@@ -226,7 +232,7 @@ class EpochTracker:
             self._enter(Epoch())
 
     def heard_roll_call_end(self, subscription: Subscription) -> None:
-        self._roll_calls.ended(subscription)
+        self._roll_calls.hear_end(subscription)
         self.is_called_again = False
         self._wake_callers()
 
@@ -234,8 +240,8 @@ class EpochTracker:
         """It has opened or closed. It may be that of another shard's server."""
         session = self.session
         # An idle process leaves its subscription without a message, so the session outlives that.
-        is_listening = session.open and session.subscription and session.subscription.open
-        if subscription.open and not is_listening:
+        is_subscribed = session.open and session.subscription and session.subscription.open
+        if subscription.open and not is_subscribed:
             self.end_session()
             # It may be on a new server, where our answer is wanted.
             self.wants_heartbeat |= self.epoch.id > 0
@@ -247,7 +253,8 @@ class EpochTracker:
 
     def _enter(self, epoch: Epoch) -> None:
         self.end_session()
-        self.epoch, self.wants_heartbeat = epoch, not epoch.id
+        self.epoch = epoch
+        self.wants_heartbeat = not epoch.id
         self.changes += 1
         self._wake_callers()
 
@@ -263,7 +270,9 @@ class EpochTracker:
 
         None means that the answer is on its way.
         """
-        old, new, subscription = session.epoch, self.epoch, session.subscription
+        old = session.epoch
+        new = self.epoch
+        subscription = session.subscription
         if not new.id:
             return None
         if not self._lease_rule(kept_until):
@@ -287,8 +296,11 @@ class EpochTracker:
         return heard.ended_earlier <= session.epoch.id
 
     def _silence_rule(self, session: Session) -> bool:
-        old, new, down = session.epoch, self.epoch, self._downtime
-        unknown_from, unknown_until = session.heard_at, new.began
+        old = session.epoch
+        new = self.epoch
+        down = self._downtime
+        unknown_from = session.heard_at
+        unknown_until = new.began
         if old.address == new.address == down.address and down.since < unknown_from + SURE_FOR:
             unknown_from = max(unknown_from, down.until)
         if 0 < new.previous <= old.id and self._replica_rule(session):
@@ -298,14 +310,16 @@ class EpochTracker:
     def _replica_rule(self, session: Session) -> bool:
         # No roll call waits for a process without a subscription, so this rule would cost it
         # every failover. It trusts the replica, which the guarantees list as a limit.
-        if not (self.epoch.may_have_lagged and (subscription := session.subscription)):
+        subscription = session.subscription
+        if not subscription or not self.epoch.may_have_lagged:
             return True
         # The subscription's deadline may have passed and been moved on since, which the times
         # below don't show. But then the process has read the end of any roll call that it missed.
         if self._roll_calls.ended_between(session.epoch.id, self.epoch.id):
             return False
         ends_at = min(subscription.deadline, session.heard_at + subscription.longest_roll_call)
-        held_back_until, down = ends_at - _MARGIN, self._downtime
+        held_back_until = ends_at - _MARGIN
+        down = self._downtime
         if down.address == session.epoch.address and down.since < held_back_until:
             held_back_until = max(held_back_until, down.until + SURE_FOR)
         return self.epoch.began < held_back_until

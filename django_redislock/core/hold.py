@@ -25,7 +25,7 @@ class Hold:
     __slots__ = (
         "__weakref__",
         "_asked_at",
-        "_open_grant",
+        "_end_signal",
         "_proof",
         "_rest_until",
         "_within",
@@ -48,22 +48,24 @@ class Hold:
         self.leases: dict[int, bool] = {}
         self.watchers: list[Callable[[], None]] = []  # called as soon as it is lost
         self.outlives_its_owner = False  # if it is dropped unreleased, work may still be running
-        # Not empty between the signals of a grant and of its end. Only one thread can pop it.
-        self._open_grant: list[bool] = []
+        # From the signal of its grant on: the signal of its end, which only one thread may send.
+        self._end_signal: threads.Once | None = None
         self._rest_until = self._within = 0.0
         self._proof = ""
         self._asked_at = keeper.clock()
-        shard, number = keeper.backend.shard_of(name), id(runner()) if runner else 0
-        self.ticket = keeper.table.new_ticket(name, terms, shard, weakref.ref(self), number)
+        shard = keeper.backend.shard_of(name)
+        runner_id = id(runner()) if runner else 0
+        self.ticket = keeper.table.new_ticket(name, terms, shard, weakref.ref(self), runner_id)
 
     def __del__(self) -> None:
         try:
             unreleased = self.ticket.state in UNRELEASED
         except AttributeError:  # a signal's exception has cut __init__ short
             return
-        if (unreleased or self._open_grant) and not self.inherited:
+        owes_a_signal = self._owes_end_signal()
+        if (unreleased or owes_a_signal) and not self.inherited:
             self.keeper.drop(self.ticket, free=not self.outlives_its_owner)
-            if self._open_grant:
+            if owes_a_signal:
                 self._report_soon(self._report_drop if unreleased else self.report_end)
 
     @property
@@ -84,7 +86,8 @@ class Hold:
 
     def hand_over(self, within: float, proof: str) -> None:
         """Stay taken this long after the release, for whoever has the proof."""
-        self._within, self._proof = within, proof
+        self._within = within
+        self._proof = proof
 
     def release(self, now: float) -> Ticket:
         """For `Keeper.release`, which has the mutex."""
@@ -107,7 +110,7 @@ class Hold:
     # Signals. Each grant that is opened is closed by exactly one `lock_released` or `lock_lost`.
 
     def open_grant(self) -> None:
-        self._open_grant = [True]
+        self._end_signal = threads.Once()
 
     def report_grant(self) -> None:
         logger.debug("Lock %r was acquired, with fence %d.", self.name, self.ticket.fence)
@@ -115,7 +118,7 @@ class Hold:
 
     @property
     def has_unreported_end(self) -> bool:
-        return bool(self._open_grant) and self.ticket.state != HOLDING
+        return self.ticket.state != HOLDING and self._owes_end_signal()
 
     def report_end(self) -> None:
         if not self._close_grant():
@@ -129,17 +132,17 @@ class Hold:
     def end_quietly(self) -> None:
         """Instead of `report_end()`, when no receiver and no log handler would hear of it."""
         if self.ticket.state != HOLDING:
-            self._open_grant = []
+            self._end_signal = None
 
     def report_loss_soon(self) -> None:
         """Called under the keeper's mutex, which must not wait for users' code."""
         for watcher in list(self.watchers):
             watcher()
-        if self._open_grant:
+        if self._owes_end_signal():
             self._report_soon(self.report_end)
 
     def _report_soon(self, report: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # no thread to be had
+        with contextlib.suppress(threads.NoThread):
             threads.report_soon(report)
 
     def _report_drop(self) -> None:
@@ -159,12 +162,14 @@ class Hold:
     def _age(self) -> float:
         return self.keeper.clock() - self.ticket.granted_at
 
+    def _owes_end_signal(self) -> bool:
+        signal = self._end_signal
+        return signal is not None and not signal.claimed
+
     def _close_grant(self) -> bool:
         """True for the first thread to ask."""
-        try:
-            return self._open_grant.pop()
-        except IndexError:
-            return False
+        signal = self._end_signal
+        return signal is not None and signal.claim()
 
     def _send(self, signal: Signal, **details: float) -> None:
         if signal.receivers:

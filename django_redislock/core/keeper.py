@@ -5,6 +5,9 @@ has forgotten them, and retries releases. It works in rounds, which do no I/O: a
 schedules, and starts one exchange with each server that has requests due and none under way. So a
 server that hangs delays no other, and leases still run out on time.
 
+The keeper owns the process's `TicketTable`, and the mutex that guards it and every ticket. Outside
+`core/`, a ticket is changed only through the keeper's methods.
+
 Like `callers`, it is coroutines over a port, and takes its time from the clock that it is
 given. Threads drive them in production, and a virtual clock does in the simulation.
 """
@@ -18,7 +21,7 @@ import logging
 import math
 import random
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -36,7 +39,7 @@ from ..contract.messages import (
 )
 from ..exceptions import LockUnavailable
 from ..utils.backoff import backoff
-from ..utils.threads import Mutex, report_soon
+from ..utils.threads import Mutex, NoThread, report_soon
 from .ports import Driver, Port
 from .schedule import Schedule, Urgency
 from .table import BATCH, TicketTable
@@ -48,6 +51,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("django_redislock")
 
 _TICKETS_PER_EXCHANGE = 5 * BATCH
+_SHORTEST_TIMEOUT = 0.05
 _PAUSE_BETWEEN_REVIEWS = 0.001  # lets other threads have the mutex
 
 
@@ -163,6 +167,30 @@ class Keeper:
                     released.append(hold.release(now))
         return released
 
+    def ask(self, tickets: Sequence[Ticket]) -> Request:
+        with self.mutex:
+            return self.table.ask(self.clock(), tickets)
+
+    def requests_for(self, tickets: Iterable[Ticket]) -> list[Request]:
+        """Their renewals and unlocks."""
+        with self.mutex:
+            return self.table.requests_for(self.clock(), tickets)
+
+    def expire(self, ticket: Ticket) -> None:
+        """End it if its time is up."""
+        with self.mutex:
+            ticket.time_passed(self.clock())
+            self.table.file(ticket)
+
+    def start_lease(self, tickets: Sequence[Ticket], fresh: Sequence[Ticket]) -> None:
+        """All its names are there. The fresh ones count from the last, and all share one fence."""
+        with self.mutex:
+            fence = max(ticket.fence for ticket in tickets)
+            for ticket in fresh:
+                ticket.start_clock(fresh[-1].granted_at)
+            for ticket in tickets:
+                ticket.want_fence(fence)
+
     def accept_offer(self, ticket: Ticket) -> list[Request]:
         """Make it a holder if its offer is good. Returns the claim to its whole lease, if due."""
         with self.mutex:
@@ -181,20 +209,23 @@ class Keeper:
                 self._report_epoch(request.shard, outcome.epoch)
             table.apply(self.clock(), request, outcome)
         # The reply to a caller may be the last thing that a roll call's answer was waiting for.
-        if table.revision != revision or table.schedules[request.shard].tracker.owes_answer:
+        owes_answer = table.schedules[request.shard].tracker.owes_answer
+        if table.revision != revision or owes_answer:
             self.wake()
         if not table.tickets:
             self.backend.note_no_tickets()
 
     def _report_epoch(self, shard: Shard, epoch: Epoch) -> None:
-        if epoch.previous or self.table.schedules[shard].tracker.last_id not in (0, epoch.id):
+        follows_one_that_we_knew = self.table.schedules[shard].tracker.last_id not in (0, epoch.id)
+        if epoch.previous or follows_one_that_we_knew:
             self.backend.history.record_forgetting(epoch)
         if epoch.new:
             self._spread_news(shard)
 
     def _spread_news(self, shard: Shard) -> None:
         """Begin the neighbours' roll calls now, or each would pause its callers in turn."""
-        now, server = self.clock(), self._servers[self.backend.server_of(shard)]
+        now = self.clock()
+        server = self._servers[self.backend.server_of(shard)]
         if now >= server.spread_at + GRACE:
             server.spread_at = now
             for other in self.backend.neighbours(shard):
@@ -202,7 +233,7 @@ class Keeper:
             self.wake()
 
     async def _run(self) -> None:
-        while not (self.stopped or (self.backend.retired and self._only_resting())):
+        while not (self.stopped or self._is_no_longer_needed()):
             self._next_round = math.inf  # so that whatever comes during the round wakes us
             try:
                 with self.mutex:
@@ -215,7 +246,9 @@ class Keeper:
         self.stopped = True
         self.backend.close()
 
-    def _only_resting(self) -> bool:
+    def _is_no_longer_needed(self) -> bool:
+        if not self.backend.retired:
+            return False
         return all(ticket.state == RESTING for ticket in list(self.table.tickets.values()))
 
     def _round(self, now: float) -> float:
@@ -258,7 +291,8 @@ class Keeper:
         try:
             with self.mutex:
                 requests, released = self._gather(self.clock(), schedules)
-            timeout = timeout_for(t for one in requests for t in one.tickets if t.state == HOLDING)
+            tickets = [ticket for request in requests for ticket in request.tickets]
+            timeout = timeout_for(ticket for ticket in tickets if ticket.state == HOLDING)
             if requests and not self.stopped:
                 outcomes = await port.exchange(self.backend, requests, timeout)
                 for request, outcome in zip(requests, outcomes, strict=True):
@@ -318,7 +352,7 @@ class Keeper:
 
 def _warn_soon(text: str, *values: object) -> None:
     """A log handler may be slow, or wait for the keeper, as one that writes to a database does."""
-    with contextlib.suppress(RuntimeError):  # no thread to be had
+    with contextlib.suppress(NoThread):
         report_soon(functools.partial(logger.warning, text, *values))
 
 
@@ -327,4 +361,8 @@ def timeout_for(holders: Iterable[Ticket]) -> float:
 
     But long enough for a slow link, or one short lease would fail all that share its exchanges.
     """
-    return min([TIMEOUT, *(max(t.ttl / 4, 2 * t.tracker.round_trip, 0.05) for t in holders)])
+    timeout = TIMEOUT
+    for holder in holders:
+        needed = max(holder.ttl / 4, 2 * holder.tracker.round_trip, _SHORTEST_TIMEOUT)
+        timeout = min(timeout, needed)
+    return timeout

@@ -101,12 +101,15 @@ class _Pipeline:
                 settle(future, [next(outcomes) for _ in some])
 
     def _next_batch(self) -> list[_Waiting]:
-        waiting, count, size = self._waiting, 0, 0
+        waiting = self._waiting
+        count = 0
+        size = 0
         while count < len(waiting) and size < self.LONGEST:
             for request in waiting[count][0]:
                 size += len(request.intents)
             count += 1
-        batch, waiting[:count] = waiting[:count], []
+        batch = waiting[:count]
+        del waiting[:count]
         return batch
 
 

@@ -12,7 +12,7 @@ from ..utils.clock import monotonic
 from ..utils.threads import Mutex, register_at_fork
 from .keeper import Keeper
 from .ports import ThreadDriver
-from .ticket import ENDING, TO_PARK
+from .ticket import ENDING, TO_PARK, Ticket
 
 _LONGEST_EXIT_DELAY = 3.0
 
@@ -50,7 +50,10 @@ def finish_releases() -> None:
     give_up_at = monotonic() + _LONGEST_EXIT_DELAY
     for keeper in _keepers:
         while keeper.backend.pid == os.getpid() and monotonic() < give_up_at:
-            tickets = list(keeper.table.tickets.values())
-            if not any(t.state in (TO_PARK if t.tracker.failing else ENDING) for t in tickets):
+            if not any(map(_is_worth_waiting_for, list(keeper.table.tickets.values()))):
                 break
             time.sleep(0.01)
+
+
+def _is_worth_waiting_for(ticket: Ticket) -> bool:
+    return ticket.state in (TO_PARK if ticket.tracker.failing else ENDING)

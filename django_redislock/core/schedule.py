@@ -71,30 +71,37 @@ class Schedule:
         """Queue the tickets that need a request, and return those whose time is up."""
         if self._changes != self.tracker.changes:
             self.review_all()
-        heap, timers, expired = self._heap, self._timers, []
-        for _ in range(STEPS // 2):
-            if not heap or heap[0][0] > now:
-                break
-            at, id_ = heapq.heappop(heap)
-            if timers.get(id_) == at:
-                del timers[id_]
-                self.changed.pop(id_, None)  # so that it goes to the end, and is the next
-                self.changed[id_] = self.tickets[id_]
+        self._take_timers(now)
+        expired = []
         for _ in range(STEPS):
             if not self.changed:
                 break
             _, ticket = self.changed.popitem()
-            if now >= (over_at := ticket.over_at()) or ticket.state in OVER:
+            over_at = ticket.over_at()
+            if now >= over_at or ticket.state in OVER:
                 expired.append(ticket)
             else:
                 self._place(now, ticket, over_at)
-        if len(heap) > 4 * len(timers) + STEPS:
-            heap[:] = zip(timers.values(), timers, strict=True)
-            heapq.heapify(heap)
+        is_mostly_stale = len(self._heap) > 4 * len(self._timers) + STEPS
+        if is_mostly_stale:
+            self._heap[:] = [(at, id_) for id_, at in self._timers.items()]
+            heapq.heapify(self._heap)
         return expired
 
+    def _take_timers(self, now: float) -> None:
+        """Mark the tickets whose timers have run out as changed."""
+        for _ in range(STEPS // 2):
+            if not self._heap or self._heap[0][0] > now:
+                return
+            at, id_ = heapq.heappop(self._heap)
+            if self._timers.get(id_) == at:
+                del self._timers[id_]
+                self.changed.pop(id_, None)  # so that it goes to the end, and is the next
+                self.changed[id_] = self.tickets[id_]
+
     def _place(self, now: float, ticket: Ticket, over_at: float) -> None:
-        id_, due_at = ticket.id, ticket.due_at()
+        id_ = ticket.id
+        due_at = ticket.due_at()
         if ticket.is_behind():
             self._behind.add(id_)
         else:
@@ -149,7 +156,8 @@ class Schedule:
 
     def heartbeat_at(self) -> float:
         """One is due each second for holders, or in a roll call. Otherwise any reply will do."""
-        tracker, session = self.tracker, self.tracker.session
+        tracker = self.tracker
+        session = self.tracker.session
         if tracker.wants_heartbeat or (tracker.owes_answer and self.can_answer()):
             return 0
         if not self.tickets:

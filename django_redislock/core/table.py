@@ -33,6 +33,7 @@ from .schedule import Schedule
 from .ticket import LEAVING_IN_DOUBT, LOST, OVER, TO_REMOVE, FindOwner, Ticket
 
 BATCH = 100  # tickets in one request, so that none keeps the server long
+_WITHOUT_EFFECT = (PAUSED, EARLY)
 _MOVE_TAKES = 5.0
 _PAUSE_WHILE_MOVING = 0.1
 
@@ -64,7 +65,8 @@ class TicketTable:
 
     def file(self, ticket: Ticket) -> None:
         """Call it after each event on a ticket."""
-        id_, schedule = ticket.id, self.schedules[ticket.tracker.shard]
+        id_ = ticket.id
+        schedule = self.schedules[ticket.tracker.shard]
         if ticket.lost:
             self.revision += 1
         if ticket.state not in OVER:
@@ -84,23 +86,25 @@ class TicketTable:
 
     def ask(self, now: float, tickets: Sequence[Ticket]) -> Request:
         """For tickets of one shard, as are those of `requests_for`."""
-        tracker, intents = tickets[0].tracker, []
-        schedule = self.schedules[tracker.shard]
+        request = self._new_request(now, "ask", tickets[0].tracker)
+        schedule = self.schedules[request.shard]
         if not schedule.tickets:
             schedule.heartbeat_sent_at = now  # this request does for the first
         for ticket in tickets:
             self.tickets[ticket.id] = schedule.tickets[ticket.id] = ticket
-            intents.append(ticket.ask())
-        sequence = next(self._sequences)
-        return Request("ask", tracker.shard, tracker.epoch, intents, sequence, now, list(tickets))
+            request.tickets.append(ticket)
+            request.intents.append(ticket.ask())
+        return request
 
     def requests_for(self, now: float, tickets: Iterable[Ticket]) -> list[Request]:
         """Renewals and unlocks. Tickets that can't yet be vouched for are left out."""
         requests: list[Request] = []
         filling: dict[Kind, Request] = {}
         for ticket in tickets:
-            if restore := not ticket.session.open and ticket.is_behind():
-                if (vouched := ticket.can_be_put_back(now)) is None:
+            restore = not ticket.session.open and ticket.is_behind()
+            if restore:
+                vouched = ticket.can_be_put_back(now)
+                if vouched is None:
                     continue
                 if not vouched:
                     restore = False
@@ -109,10 +113,9 @@ class TicketTable:
             if ticket.state in OVER:
                 continue
             kind: Kind = "unlock" if ticket.state in TO_REMOVE else "renew"
-            if not (request := filling.get(kind)):
-                tracker, sequence = ticket.tracker, next(self._sequences)
-                request = Request(kind, tracker.shard, tracker.epoch, [], sequence, now, [])
-                request.seen_fence, filling[kind] = tracker.seen_fence, request
+            request = filling.get(kind)
+            if not request:
+                request = filling[kind] = self._new_request(now, kind, ticket.tracker)
                 requests.append(request)
             request.tickets.append(ticket)
             request.intents.append(ticket.intent(now, restore))
@@ -124,21 +127,27 @@ class TicketTable:
 
     def expiry(self, now: float, tickets: Sequence[Ticket], lease: float) -> Request:
         """For the store to end them soon. They are lost whatever it says, so ignore its reply."""
-        tracker = tickets[0].tracker
-        intents = [
+        request = self._new_request(now, "renew", tickets[0].tracker)
+        request.intents = [
             Intent(ticket.id, ticket.name, ticket.terms, "expiring", lease, ticket.reported_fence)
             for ticket in tickets
         ]
-        return Request("renew", tracker.shard, tracker.epoch, intents, next(self._sequences), now)
+        return request
 
     def heartbeat(self, now: float, schedule: Schedule) -> Request:
         """A renewal of nothing. It checks the epoch and the holders, and answers a roll call."""
-        tracker, schedule.heartbeat_sent_at = schedule.tracker, now
-        request = Request("renew", tracker.shard, tracker.epoch, [], next(self._sequences), now)
-        request.seen_fence, request.answers = tracker.seen_fence, schedule.can_answer()
+        tracker = schedule.tracker
+        schedule.heartbeat_sent_at = now
+        request = self._new_request(now, "renew", tracker)
+        request.answers = schedule.can_answer()
         if tracker.session.open:
             holders = filter(None, map(self.tickets.get, tracker.session.witnesses()))
             request.witnesses = [(one.id, one.reported_fence) for one in holders]
+        return request
+
+    def _new_request(self, now: float, kind: Kind, tracker: EpochTracker) -> Request:
+        request = Request(kind, tracker.shard, tracker.epoch, [], next(self._sequences), now)
+        request.seen_fence = tracker.seen_fence
         return request
 
     # Replies.
@@ -149,9 +158,9 @@ class TicketTable:
         changes = tracker.changes
         if not isinstance(outcome, Reply):
             self._apply_failure(now, schedule, request, outcome)
-        elif outcome.epoch or outcome.verdicts in (PAUSED, EARLY):
+        elif outcome.epoch or outcome.verdicts in _WITHOUT_EFFECT:
             for ticket, intent in _pairs(request):
-                ticket.answered(intent, request.kind == "ask", took_effect=False)
+                ticket.answered(intent, asked=request.kind == "ask", took_effect=False)
                 ticket.ending_returned(intent, may_have_ended=False)
             if outcome.epoch:
                 tracker.learn(request.epoch, outcome.epoch, outcome.subscription)
@@ -182,11 +191,8 @@ class TicketTable:
         verdict = reply.verdicts[0]
         for index, ticket in enumerate(request.tickets):
             ticket.answered(request.intents[index], asked=True, took_effect=True)
-            if (
-                reply.fence
-                and session
-                and ticket.granted(now, reply.fence, session, request.sent_at)
-            ):
+            fence = reply.fence
+            if fence and session and ticket.granted(now, fence, session, request.sent_at):
                 continue
             if verdict == "queued":
                 ticket.kept_out()
@@ -206,14 +212,16 @@ class TicketTable:
             elif verdict != "again":
                 fence = ticket.fence
                 ticket.renewed(now, intent, verdict, session, request.sent_at)
-                self.revision += fence != ticket.fence
+                if ticket.fence != fence:
+                    self.revision += 1
 
     def _apply_heartbeat(
         self, tracker: EpochTracker, request: Request, reply: Reply, session: Session
     ) -> None:
         if request.answers:
             tracker.owes_answer = tracker.is_called_again = False
-        if not session.check([id_ for id_, _ in request.witnesses], reply.missing, request.sent_at):
+        witnesses = [id_ for id_, _ in request.witnesses]
+        if not session.check(witnesses, reply.missing, request.sent_at):
             tracker.end_session()
 
     def _apply_failure(
@@ -221,10 +229,11 @@ class TicketTable:
     ) -> None:
         tracker = schedule.tracker
         tracker.failing = True
-        took_effect, may_arrive = not isinstance(error, Unreachable), isinstance(error, NoReply)
+        took_effect = not isinstance(error, Unreachable)
+        may_arrive = isinstance(error, NoReply)
         for ticket, intent in _pairs(request):
             if not may_arrive:
-                ticket.answered(intent, request.kind == "ask", took_effect)
+                ticket.answered(intent, asked=request.kind == "ask", took_effect=took_effect)
             ticket.ending_returned(intent, may_have_ended=took_effect or may_arrive)
         if isinstance(error, Down):
             tracker.found_down(now, error.address, request.sent_at)
@@ -238,7 +247,8 @@ class TicketTable:
     # Messages.
 
     def hear(self, message: Message) -> None:
-        kind, subscription = message.kind, message.subscription
+        kind = message.kind
+        subscription = message.subscription
         if ticket := self.tickets.get(message.ticket):
             if kind == "offer":
                 ticket.offered(message.number, message.sequence)

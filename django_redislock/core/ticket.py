@@ -7,8 +7,12 @@ times, numbers from the store, and counts of requests that are unaccounted for.
 A release doesn't end a ticket at once. Its state records whether the holder was sure or in doubt
 at that moment, because work that ended in doubt counts only if the store confirms the lock.
 
-Only this module writes a ticket's fields. It has no clock and no I/O: each event comes with `now`,
-and `due_at` says when the next request is wanted.
+Its caller and the keeper may both be trying to tell the store of the release. So a try that finds
+the ticket gone has not yet shown a loss. `_explain_absence` weighs that, and names the event.
+
+A `Hold` owns a ticket, and the keeper's mutex guards it. Only this module writes a ticket's
+fields. It has no clock and no I/O: each event comes with `now`, and `due_at` says when the next
+request is wanted.
 """
 
 from __future__ import annotations
@@ -16,7 +20,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from ..contract.messages import LONGEST_DELAY, OFFER_LEASE, TIMEOUT, Intent, Terms, Verdict
 from .epoch import SURE_FOR, EpochTracker, Session
@@ -40,6 +44,7 @@ ENDED_LOST = "ended, lost"
 
 _END_OF_A_WAIT = {"granted": HOLDING, "released": WITHDRAWING, "finished": ENDED}
 _END_OF_A_RELEASE = {"lost": LEAVING_LOST, "missed": MISSING, "finished": ENDED}
+_Ending = Literal["lost", "missed", "finished"]  # the events that end a release
 TRANSITIONS = {
     WAITING: {"stored": RETRYING, "queued": QUEUED, "offered": OFFERED, **_END_OF_A_WAIT},
     RETRYING: {"queued": QUEUED, "offered": OFFERED, **_END_OF_A_WAIT},
@@ -122,8 +127,8 @@ class Ticket:
 
     # Requests whose effect is unknown.
     unanswered: int = 0  # those that could put it into the store, and may still arrive
-    endings_out: int = 0  # tries to remove or park it that are under way. The keeper's may overlap.
-    may_have_ended: bool = False  # an earlier try may have done so
+    release_tries_out: int = 0  # tries to remove or park it that are under way
+    a_try_may_have_worked: bool = False  # one of those came back, with no proof that it didn't
 
     # Its times.
     asked_at: float = 0.0  # when the last request that confirmed it was sent
@@ -152,7 +157,8 @@ class Ticket:
 
     def alone_until(self) -> float:
         """Nobody else is granted the lock before this, even if the store forgets."""
-        session, shown_at = self.session, self.asked_at
+        session = self.session
+        shown_at = self.asked_at
         if session.checked_at > shown_at and self.id in session.checked:
             shown_at = session.checked_at
         return min(self.kept_until, shown_at + SURE_FOR)
@@ -170,34 +176,33 @@ class Ticket:
         if self.state != RESTING:
             return self.tracker.can_vouch_for(self.session, self.kept_until)
         # Its token may have been used unheard, and the tombstone that says so may have expired.
-        if (
-            self.proof
-            and self.tracker.epoch.previous
-            and now > self.session.heard_at + LONGEST_DELAY
-        ):
+        is_on_another_server = bool(self.tracker.epoch.previous)
+        tombstone_may_be_gone = now > self.session.heard_at + LONGEST_DELAY
+        if self.proof and is_on_another_server and tombstone_may_be_gone:
             return False
         return self.tracker.can_vouch_for(self.session, math.inf)
 
     def due_at(self) -> float:
         """When the keeper should next send a request for it, if its session lasts."""
-        state = self.state
-        if state in ENDING:
+        if self.state in ENDING:
             return self.released_at + CHECK_IN_EVERY  # until then, its caller tries
-        if state == QUEUED:
-            interval = CHECK_IN_EVERY
-        elif state in (HOLDING, RESTING):
-            interval = self.ttl / RENEWALS_PER_LEASE if state == HOLDING else math.inf
-            if not self.session.subscription:
-                interval = min(interval, _POLL_EVERY)
-        else:
-            interval = math.inf
+        interval = self._renewal_interval()
         if interval == math.inf:
-            return interval
+            return math.inf
         # Rounded down to a grid, so that tickets come due together and share a request.
         due_at = self.asked_at + interval - self.asked_at % (interval / 2)
-        if state == HOLDING and self.kept_until < self.deadline:
+        has_only_an_offer = self.state == HOLDING and self.kept_until < self.deadline
+        if has_only_an_offer:
             return min(due_at, self.granted_at + _CONFIRM_OFFER_AFTER)
         return due_at
+
+    def _renewal_interval(self) -> float:
+        if self.state == QUEUED:
+            return CHECK_IN_EVERY
+        if self.state not in (HOLDING, RESTING):
+            return math.inf
+        interval = self.ttl / RENEWALS_PER_LEASE if self.state == HOLDING else math.inf
+        return interval if self.session.subscription else min(interval, _POLL_EVERY)
 
     def over_at(self) -> float:
         """When its time runs out."""
@@ -218,20 +223,27 @@ class Ticket:
 
     def intent(self, now: float, restore: bool) -> Intent:
         """What to send now, in a renewal or, if it is to be removed, in an unlock."""
-        state, fence = self.state, self.reported_fence
+        state = self.state
+        fence = self.reported_fence
         if state in ENDING:
-            self.endings_out += 1
+            self.release_tries_out += 1
+        intent = Intent(self.id, self.name, self.terms, "leaving")
+        intent.fence = fence
+        intent.restore = restore
         if state in TO_REMOVE:
-            leaving = Intent(self.id, self.name, self.terms, "leaving", 0, fence, 0, restore)
-            leaving.tombstone, leaving.has_waited = self.unanswered > 0, self.sequence > 0
-            return leaving
-        self.unanswered += restore
-        wanted = self._wanted_state()
-        lease = self.rests_until - now if wanted == "resting" else min(self.ttl, self.ends_at - now)
-        age = now - self.granted_at if fence else 0
-        return Intent(
-            self.id, self.name, self.terms, wanted, lease, fence, age, restore, False, self.proof
-        )
+            intent.tombstone = self.unanswered > 0
+            intent.has_waited = self.sequence > 0
+            return intent
+        if restore:
+            self.unanswered += 1
+        intent.state = self._wanted_state()
+        if intent.state == "resting":
+            intent.lease = self.rests_until - now
+        else:
+            intent.lease = min(self.ttl, self.ends_at - now)
+        intent.age = now - self.granted_at if fence else 0
+        intent.proof = self.proof
+        return intent
 
     def _wanted_state(self) -> str:
         """What a renewal asks the store to keep it as, if anything."""
@@ -248,32 +260,33 @@ class Ticket:
         if took_effect:
             self.state = TRANSITIONS[self.state].get("stored", self.state)
         # Last, so that a signal's exception can't make it look as if the store never had it.
-        if asked or (intent.restore and intent.state != "leaving"):
+        puts_it_back = intent.restore and intent.state != "leaving"
+        if asked or puts_it_back:
             self.unanswered -= 1
 
     def ending_returned(self, intent: Intent, may_have_ended: bool) -> None:
         """A request has come back. If it was to remove or park the ticket, it may have, or not."""
-        if intent.state in ("resting", "leaving") and self.endings_out:
-            self.may_have_ended |= may_have_ended
-            self.endings_out -= 1
-            self._explain_absence()
+        if intent.state in ("resting", "leaving") and self.release_tries_out:
+            self.a_try_may_have_worked |= may_have_ended
+            self.release_tries_out -= 1
+            self._settle_if_missing()
 
-    def _explain_absence(self) -> None:
-        if self.state == MISSING and self.may_have_ended:
-            self.finish()
-        elif self.state == MISSING and not self.endings_out:
-            self.lose()
+    def _settle_if_missing(self) -> None:
+        if self.state == MISSING:
+            self._handle(self._what_other_tries_show())
 
     def granted(self, now: float, fence: int, session: Session, sent_at: float) -> bool:
         """Become the holder, unless the news is too old to leave time for a renewal."""
-        if (
-            self.state not in UNGRANTED
-            or now - sent_at > self.ttl / 2
-            or not (session.open and now < session.heard_at + SURE_FOR)
-            or fence <= self.revoked_fence
-        ):
+        if self.state not in UNGRANTED or fence <= self.revoked_fence:
             return False
-        self.fence, self.session, self.granted_at, self.asked_at = fence, session, now, sent_at
+        is_too_old = now - sent_at > self.ttl / 2
+        session_lasts = session.open and now < session.heard_at + SURE_FOR
+        if is_too_old or not session_lasts:
+            return False
+        self.fence = fence
+        self.session = session
+        self.granted_at = now
+        self.asked_at = sent_at
         self.kept_until = self.deadline = _end_of(self.ttl, sent_at)
         self.state = TRANSITIONS[self.state]["granted"]
         session.add_holder(self.id, self.ttl / RENEWALS_PER_LEASE)
@@ -282,7 +295,8 @@ class Ticket:
     def stands_in_line(self, session: Session | None, sequence: int, sent_at: float) -> None:
         """`session` is None if the reply is older than what the process has heard since."""
         if self.state in UNGRANTED and sequence > self.sequence:
-            self.sequence, self.asked_at = sequence, sent_at
+            self.sequence = sequence
+            self.asked_at = sent_at
             self.session = session or Session(self.session.epoch, None, open=False)
             self._move("queued")
 
@@ -299,13 +313,15 @@ class Ticket:
         self, now: float, intent: Intent, verdict: Verdict, session: Session | None, sent_at: float
     ) -> None:
         """The verdict on an intent, which may be out of date by now."""
-        if (intent.state, intent.fence) != (self._wanted_state(), self.reported_fence):
+        is_out_of_date = intent.state != self._wanted_state() or intent.fence != self.reported_fence
+        if is_out_of_date:
             return
+        came_too_late = self.state == HOLDING and now >= self.deadline
         if self.state in UNGRANTED:
             self.should_ask()
         elif verdict != "stands" and self.state in TO_PARK:
-            self._ended(intent, verdict)
-        elif verdict != "stands" or (self.state == HOLDING and now >= self.deadline):
+            self._handle(self._explain_absence(intent, verdict))
+        elif verdict != "stands" or came_too_late:
             self.lose()
         elif session and sent_at >= self.asked_at:
             if self.state == HOLDING:
@@ -313,7 +329,9 @@ class Ticket:
                 if session is not self.session:
                     self.session.remove_holder(self.id)
                     session.add_holder(self.id, self.ttl / RENEWALS_PER_LEASE)
-            self.fence, self.session, self.asked_at = intent.fence, session, sent_at
+            self.fence = intent.fence
+            self.session = session
+            self.asked_at = sent_at
             self._move("confirmed")
             self._wake_callers()
 
@@ -322,30 +340,43 @@ class Ticket:
             self.finish()
         else:
             self.ending_returned(intent, may_have_ended=False)
-            self._ended(intent, verdict)
-
-    def _ended(self, intent: Intent, verdict: Verdict) -> None:
-        """The store did not have it when it was to be removed or parked."""
-        # Another try of ours can be why: in the same epoch, with no tombstone from a revocation,
-        # and before the lease can have run out.
-        may_be_our_doing = (
-            verdict == "gone"
-            and not intent.restore
-            and self.released_at < self.kept_until
-            # A server that won't say who it is can come back from a snapshot in the same epoch.
-            and (
-                self.state in RELEASED_SURE
-                or (self.state in RELEASED_IN_DOUBT and bool(self.session.epoch.server))
-            )
-        )
-        if verdict == "freed" or (may_be_our_doing and self.may_have_ended):
-            self.finish()
-        elif may_be_our_doing and self.endings_out:
-            self._move("missed")
-        else:
-            self.lose()
-            if intent.state == "leaving":  # after a try to park, it is still to be removed
+            event = self._explain_absence(intent, verdict)
+            self._handle(event)
+            if event == "lost":  # and nothing is left to remove
                 self.finish()
+
+    def _explain_absence(self, intent: Intent, verdict: Verdict) -> _Ending:
+        """The store did not have it when it was to be removed or parked."""
+        if verdict == "freed":
+            return "finished"
+        if self._may_be_our_doing(intent, verdict):
+            return self._what_other_tries_show()
+        return "lost"
+
+    def _may_be_our_doing(self, intent: Intent, verdict: Verdict) -> bool:
+        """Whether another try of ours can be why the store lacks it."""
+        was_revoked = verdict != "gone"
+        was_forgotten = intent.restore
+        may_have_expired = self.released_at >= self.kept_until
+        if was_revoked or was_forgotten or may_have_expired:
+            return False
+        if self.state in RELEASED_IN_DOUBT:
+            # A server that won't say who it is can come back from a snapshot in the same epoch.
+            return bool(self.session.epoch.server)
+        return self.state in RELEASED_SURE
+
+    def _what_other_tries_show(self) -> _Ending:
+        if self.a_try_may_have_worked:
+            return "finished"
+        return "missed" if self.release_tries_out else "lost"
+
+    def _handle(self, event: _Ending) -> None:
+        if event == "finished":
+            self.finish()
+        elif event == "lost":
+            self.lose()
+        else:
+            self._move(event)
 
     # Events: messages and the clock.
 
@@ -360,7 +391,8 @@ class Ticket:
         fence, sequence = self.offer
         promised = _end_of(min(self.ttl, OFFER_LEASE), self.asked_at)
         # An offer from before the last reply may belong to a queue that is gone.
-        if not (self.state == OFFERED and sequence >= self.sequence > 0 and now < promised):
+        answers_last_request = sequence >= self.sequence > 0
+        if self.state != OFFERED or not answers_last_request or now >= promised:
             return False
         if accepted := self.granted(now, fence, self.session, self.asked_at):
             self.kept_until = promised
@@ -427,15 +459,18 @@ class Ticket:
         """False if it has been released before."""
         if self.state not in UNRELEASED:
             # A release is repeated after an interruption, so a try that is out may never come back.
-            self.may_have_ended |= self.endings_out > 0
-            self._explain_absence()
+            self.a_try_may_have_worked |= self.release_tries_out > 0
+            self._settle_if_missing()
             return False
         if self.state == HOLDING and now >= self.deadline:
             self.lose()
-        event, self.released_at = "released", now
+        event = "released"
+        self.released_at = now
         if self.state == HOLDING:
             if rest_until > now:
-                event, self.rests_until, self.proof = "parked", rest_until, proof
+                event = "parked"
+                self.rests_until = rest_until
+                self.proof = proof
                 worked_for = round(now - self.granted_at, 3) if proof else None
                 self.terms = self.terms._replace(finishing=False, worked_for=worked_for)
             if now >= self.alone_until():

@@ -20,7 +20,9 @@ from .server import Server
 BUCKETS = 256
 
 _NODES = (b"CLUSTER", b"NODES")  # some hosts have no CLUSTER MYID
-_FLAGS, _SLOTS = 2, 8  # columns of its reply
+# Columns of its reply.
+_FLAGS = 2
+_SLOTS = 8
 
 
 class ClusterNode(Server):
@@ -81,7 +83,8 @@ class ClusterPrimaries(DiscoveredServers):
             self._cluster.nodes_manager.initialize()
         # Only our own connections notice when other code closes their descriptors.
         self._cluster.disconnect_connection_pools()
-        nodes, servers = dict(known), {}
+        nodes = dict(known)
+        servers: dict[Shard, Server] = {}
         for shard in self.shards:
             node = self._cluster.get_node_from_key(shard.prefix)
             if node.name in self._newcomers:

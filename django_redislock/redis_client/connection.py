@@ -95,7 +95,7 @@ class Connection:
         """On a subscribed connection: the next message or reply, or None after so long."""
         if self._stream:
             return self._stream.listen(seconds)
-        return self._raw.read_response(push_request=True) if self._raw.can_read(seconds) else None
+        return self._raw.read_response() if self._raw.can_read(seconds) else None
 
     async def call(self, commands: Sequence[Command], timeout: float) -> list[Any]:
         was_interrupted = self._awaits_replies

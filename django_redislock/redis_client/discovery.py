@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import queue
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from ..contract.messages import TIMEOUT, Shard, Slow, Unreachable
+from ..contract.tries import try_twice
 from ..exceptions import LockUnavailable
 from ..utils.coroutines import run_blocking
 from ..utils.text import printable
@@ -93,13 +95,15 @@ def ask_in_turn(servers: Iterable[S], *commands: Command) -> Iterator[tuple[S, A
     Servers that have failed lately come last, so that a hung one delays only one round.
     """
     for server in sorted(servers, key=attrgetter("pool.failed_at")):
-        for _ in range(2):  # the first try may meet a connection that was closed for being idle
-            try:
-                with server.borrow(ANSWER_WITHIN, urgent=True) as connection:
-                    results = run_blocking(connection.call(commands, ANSWER_WITHIN))
-                answer: Any = list(map(unless_refused, results))
-            except LockUnavailable as error:
-                answer = error
-            if isinstance(answer, Slow) or not isinstance(answer, Unreachable):
-                break
+        answer: list[Any] | LockUnavailable
+        try:
+            answer = try_twice(functools.partial(_ask, server, commands), unless=(Slow,))
+        except LockUnavailable as error:
+            answer = error
         yield server, answer
+
+
+def _ask(server: Server, commands: Sequence[Command]) -> list[Any]:
+    with server.borrow(ANSWER_WITHIN, urgent=True) as connection:
+        results = run_blocking(connection.call(commands, ANSWER_WITHIN))
+    return list(map(unless_refused, results))

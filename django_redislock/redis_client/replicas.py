@@ -75,26 +75,31 @@ class Replicas:
 
         WAIT goes on the connection that wrote, since it counts no other's writes.
         """
-        began, wait = self._clock(), min(timeout / 2, _LONGEST_WAIT)
+        began = self._clock()
+        wait = min(timeout / 2, _LONGEST_WAIT)
         if self._waits:
             *results, reply = await wire.call([*commands, self._wait(wait)], timeout)
         elif began >= self.count_at:
             # INFO goes first, or our own write could make a new replica seem to be behind.
             info, *results = await wire.call([REPLICATION, *commands], timeout)
             # Another call may have probed meanwhile. Slow ones would keep each other probing.
-            was_probed, replicas = self._clock() < self.count_at, self._count(info)
+            was_probed = self._clock() < self.count_at
+            replicas = self._count(info)
             if not replicas or (was_probed and replicas[0].is_placeholder):
                 return results, await self._go_on_alone(wire, began)
             if replicas[0].is_placeholder:  # only WAIT can tell, so the count is still due
-                wait, self.count_at = min(wait, _PLACEHOLDER_WAIT), began
+                wait = min(wait, _PLACEHOLDER_WAIT)
+                self.count_at = began
             else:
                 self._waits = True
             [reply] = await wire.call([self._wait(wait)], timeout)
         else:
             results = await wire.call(commands, timeout)
             return results, await self._go_on_alone(wire, began)
-        if isinstance(reply, int) and reply >= (needed := self.needed or 1):
-            self.needed, self._waits = needed, True
+        needed = self.needed or 1
+        if isinstance(reply, int) and reply >= needed:
+            self.needed = needed
+            self._waits = True
             return results, None
         return results, await self._after_failed_wait(wire, reply, began, timeout)
 
@@ -105,7 +110,8 @@ class Replicas:
         """Learn from INFO. Returns the replicas that are worth waiting for."""
         if isinstance(reply, LockUnavailable) and not isinstance(reply, Refused):
             return []  # the next call counts again
-        info, now = parse_info(reply), self._clock()
+        info = parse_info(reply)
+        now = self._clock()
         if info.get("role") == "slave":  # so that is why it has no replicas
             raise Demoted("Redis became a replica before the write was acknowledged.")
         replicas = online_replicas(info)
@@ -115,7 +121,8 @@ class Replicas:
             self._look_up_until = now + _FAILOVER_TAKES
         self.needed = int(self._look_up_until > -math.inf)
         # One that answers but stays behind would make every WAIT time out, as a silent one does.
-        goal, self._offset = self._offset, int(info.get("master_repl_offset", 0))
+        goal = self._offset
+        self._offset = int(info.get("master_repl_offset", 0))
         return [one for one in replicas if is_hidden or (one.offset >= goal and not one.is_silent)]
 
     async def _after_failed_wait(
@@ -124,7 +131,9 @@ class Replicas:
         if isinstance(reply, Refused):
             if self._strict:
                 return LockUnavailable(f"{reply} (REPLICAS is {self.needed}, which needs WAIT).")
-            self.needed, self._waits, self._look_up_until = 0, False, -math.inf
+            self.needed = 0
+            self._waits = False
+            self._look_up_until = -math.inf
             self.count_at = self._clock() + _ASK_AGAIN_AFTER
             return None
         if isinstance(reply, LockUnavailable):
@@ -135,7 +144,8 @@ class Replicas:
                 "the write."
             )
         if self._waits:
-            self._waits, self._look_up_until = False, self._clock() + _FAILOVER_TAKES
+            self._waits = False
+            self._look_up_until = self._clock() + _FAILOVER_TAKES
         self._count(*await wire.call([REPLICATION], timeout))
         return await self._go_on_alone(wire, began)
 
@@ -151,5 +161,6 @@ class Replicas:
             )
         self._looked_up_at = max(self._looked_up_at, now)
         if now > self._look_up_until and not self._waits:
-            self.needed, self._look_up_until = 0, -math.inf
+            self.needed = 0
+            self._look_up_until = -math.inf
         return None

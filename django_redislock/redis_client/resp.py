@@ -1,4 +1,4 @@
-"""Redis's wire format, as far as our commands need it.
+"""Redis's wire format, RESP2, as far as our commands need it.
 
 redis-py's packer and parser serve any command, and cost a lock a fifth more time for it.
 Nor can its parser wait for the rest of a reply without blocking an event loop.
@@ -15,8 +15,7 @@ from redis import exceptions
 from .errors import from_reply
 from .script import Command
 
-_INTEGER, _SIMPLE, _ERROR, _ARRAY, _MAP, _PUSH, _NULL = b":+-*%>_"
-_TEXTS = {ord("$"): 0, ord("="): len("txt:")}  # and how much of each to skip
+_INTEGER, _SIMPLE, _ERROR, _ARRAY, _TEXT = b":+-*$"
 
 
 class Incomplete(Exception):
@@ -42,18 +41,21 @@ def parse(data: bytes, count: int, at: int = 0) -> tuple[list[Any], int]:
         count -= 1
         if (end := data.find(b"\r\n", at)) < 0:
             raise Incomplete
-        kind, line, at = data[at], data[at + 1 : end], end + 2
+        kind = data[at]
+        line = data[at + 1 : end]
+        at = end + 2
         if kind == _INTEGER:
             replies.append(int(line))
-        elif kind == _NULL or line == b"-1":
+        elif line == b"-1":
             replies.append(None)
-        elif kind in _TEXTS:
-            start, at = at + _TEXTS[kind], at + int(line) + 2
+        elif kind == _TEXT:
+            start = at
+            at += int(line) + 2
             if at > len(data):
                 raise Incomplete
             replies.append(data[start : at - 2])
-        elif kind in (_ARRAY, _MAP):  # a map stays flat, as RESP2 sends it
-            items, at = parse(data, int(line) * (2 if kind == _MAP else 1), at)
+        elif kind == _ARRAY:
+            items, at = parse(data, int(line), at)
             replies.append(items)
         elif kind == _SIMPLE:
             replies.append(line)
@@ -67,12 +69,8 @@ def parse(data: bytes, count: int, at: int = 0) -> tuple[list[Any], int]:
 
 
 def parse_pushed(data: bytes) -> tuple[Any, bytes]:
-    """A subscription's first message or reply, and the rest. Errors are raised.
-
-    RESP3's push is read as an array here alone. A call must fail on one, or it would take
-    the push for a reply, and each later reply for that of the next command.
-    """
-    [reply], end = parse(b"*" + data[1:] if data[0] == _PUSH else data, 1)
+    """A subscription's first message or reply, and the rest. Errors are raised."""
+    [reply], end = parse(data, 1)
     if isinstance(reply, Exception):
         raise reply
     return reply, data[end:]

@@ -53,7 +53,8 @@ class SentinelPrimary(DiscoveredServers):
 
     def _is_elected(self, server: Server) -> bool:
         """Whether most Sentinels name this server. A failover needs a majority too."""
-        voters, votes = len(self._listed), set()
+        voters = len(self._listed)
+        votes: set[str] = set()
         for voter, state in self._poll():
             if state and _address(state) == server.address and "failover" not in state["flags"]:
                 voters = max(voters, int(state["num-other-sentinels"]) + 1)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-from ..contract.messages import TIMEOUT, Unreachable
+from ..contract.messages import TIMEOUT
+from ..contract.tries import try_twice as try_twice
 from ..exceptions import LockUnavailable
 from ..utils.coroutines import in_thread
 from ..utils.text import to_bytes
@@ -14,8 +15,6 @@ from .connection import Connection
 from .errors import Demoted
 from .pool import Pool, PooledConnection
 from .wire import REPLICATION, parse_info
-
-T = TypeVar("T")
 
 _OUR_OPTIONS: dict[str, Any] = {
     "decode_responses": False,
@@ -122,14 +121,6 @@ class ServerConnection(PooledConnection):
         if not same or found.get("role") == "slave":
             raise Demoted(f"The primary at {self.address} is no longer the one that we talk to.")
         return True
-
-
-def try_twice(request: Callable[[], T]) -> T:
-    """The first try may meet a connection that the server closed for being idle."""
-    try:
-        return request()
-    except Unreachable:
-        return request()
 
 
 def bounded_timeouts(options: Mapping[str, Any], limit: float = TIMEOUT) -> dict[str, float]:

@@ -44,6 +44,7 @@ def _wrap_django_tests() -> None:
         finally:
             run_callbacks()
 
-    original_run, original_cleanups = SimpleTestCase.run, SimpleTestCase.doCleanups
+    original_run = SimpleTestCase.run
+    original_cleanups = SimpleTestCase.doCleanups
     SimpleTestCase.run = run  # type: ignore[method-assign, assignment]
     SimpleTestCase.doCleanups = do_cleanups  # type: ignore[method-assign, assignment]

@@ -16,7 +16,7 @@ from .test_forks import output_of
 from .test_roll_call import hold_when_told
 
 
-@pytest.fixture(params=["cluster", "sentinel", "shards", "resp3"])
+@pytest.fixture(params=["cluster", "sentinel", "shards"])
 def primaries(request, start_redis, use_redis):
     if request.param == "cluster":
         cluster = Cluster(start_redis)
@@ -28,10 +28,7 @@ def primaries(request, start_redis, use_redis):
         use_redis(sentinels.url, **sentinels.options)
         return [sentinels.primary()]
     servers = [start_redis(), start_redis()]
-    if request.param == "shards":
-        use_redis([one.url for one in servers], CLIENT_CLASS="django_redis.client.ShardClient")
-    else:
-        use_redis(servers[0].url, CONNECTION_POOL_KWARGS={"protocol": 3})
+    use_redis([one.url for one in servers], CLIENT_CLASS="django_redis.client.ShardClient")
     return servers
 
 

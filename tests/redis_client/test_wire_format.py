@@ -13,7 +13,7 @@ from django_redislock.redis_client import resp
 from django_redislock.redis_client.stream import Stream
 from django_redislock.redis_client.subscriber import Subscriber
 
-REPLIES = b":7\r\n$4\r\na\r\nb\r\n$-1\r\n_\r\n+OK\r\n=6\r\ntxt:hi\r\n*2\r\n:-1\r\n*0\r\n"
+REPLIES = b":7\r\n$4\r\na\r\nb\r\n$-1\r\n*-1\r\n+OK\r\n$2\r\nhi\r\n*2\r\n:-1\r\n*0\r\n"
 
 
 def test_replies_are_whole_or_incomplete_wherever_they_are_cut():
@@ -60,16 +60,7 @@ def test_a_full_server_is_out_of_reach_and_has_refused_nothing():
         resp.parse_pushed(b"-ERR max number of clients reached\r\n")
 
 
-def test_a_push_is_a_message_only_to_a_subscription():
-    push = b">2\r\n+message\r\n+hi\r\n"
-    assert resp.parse_pushed(push + b":1") == ([b"message", b"hi"], b":1")
-    with pytest.raises(redis.InvalidResponse):
-        resp.parse(push + b":1\r\n", 1)
-
-
-@pytest.mark.parametrize("protocol", [2, 3])
-def test_a_subscription_reads_long_messages_and_bursts_in_order(server, use_redis, protocol):
-    use_redis(server.url, CONNECTION_POOL_KWARGS={"protocol": protocol})
+def test_a_subscription_reads_long_messages_and_bursts_in_order(server):
     [primary] = get_backend().topology.by_server()
     texts = [b"first", bytes(range(256)) * 2000, *(b"%d" % n for n in range(500))]
     with contextlib.closing(Subscriber(primary.connect(), b"one", b"two")) as subscription:

@@ -62,7 +62,11 @@ class _Crashes(logging.Filter):
 
 
 def simulate(seed, lua=QUICKEST_LUA, plot=None):
-    world, crashes = World(seed, lua, plot), _Crashes()
+    return run_and_judge(seed, World(seed, lua, plot))
+
+
+def run_and_judge(seed, world):
+    crashes = _Crashes()
     logger = logging.getLogger("django_redislock")
     logger.addFilter(crashes)
     try:

@@ -66,7 +66,8 @@ class RedisBackend(BaseBackend):
         self, requests: Sequence[Request], timeout: float = TIMEOUT, importer: Server | None = None
     ) -> list[Outcome]:
         """With the requests' own server, or with a Cluster node that is importing their slot."""
-        shard, topology = requests[0].shard, self.topology
+        shard = requests[0].shard
+        topology = self.topology
         if topology.locks_move and not requests[0].by_keeper:
             self._join_everywhere()
         try:
@@ -199,7 +200,7 @@ class RedisBackend(BaseBackend):
         for server in [server for server in list(self._listeners) if server.closed]:
             self._listeners.pop(server).link.forget()
         for server in self.topology.by_server():
-            with contextlib.suppress(LockUnavailable, RuntimeError):
+            with contextlib.suppress(LockUnavailable):
                 (self._listeners.get(server) or self._new_listener(server)).thread.start()
 
     def _join_everywhere(self) -> None:
@@ -227,7 +228,8 @@ class RedisBackend(BaseBackend):
         self._listing.report_expiries()
 
     def ask_for_stack(self, name: str, holder_id: str, timeout: float) -> Stack:
-        prefix, shard = self.config.key_prefix, self.shard_of(name)
+        prefix = self.config.key_prefix
+        shard = self.shard_of(name)
         return self.topology.route(
             shard, lambda server: ask_for_stack(server, prefix, holder_id, timeout)
         )

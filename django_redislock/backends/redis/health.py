@@ -54,7 +54,8 @@ def examine(config: Config, server: Server, awaited: Callable[[], str]) -> list[
         try:
             level, text = check()
         except KeyError as field:
-            level, text = Level.WARNING, f"Not checked: INFO has no {field}."
+            level = Level.WARNING
+            text = f"Not checked: INFO has no {field}."
         findings.append(Finding(level, subject, printable(text)))
     with contextlib.suppress(LockUnavailable):  # taking a lock shows why scripts don't run
         if who := _still_awaited(awaited):

@@ -9,9 +9,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...contract.tries import try_twice
 from ...history.store import CountedBy, HistoryStore, Tally
 from ...redis_client.script import Command, Script
-from ...redis_client.server import Server, try_twice
+from ...redis_client.server import Server
 from ...redis_client.topology import Topology
 from ...utils.durations import LONGEST
 

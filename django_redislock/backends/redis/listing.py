@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 from ...conf import Config
 from ...contract.info import FoundNames, LockInfo
 from ...contract.messages import TIMEOUT, NoReply, Shard, Unreachable
+from ...contract.tries import try_twice
 from ...exceptions import LockUnavailable
 from ...redis_client.script import Script
-from ...redis_client.server import Server, try_twice
+from ...redis_client.server import Server
 from ...redis_client.topology import Topology
 from ...redis_client.wire import identify
 from ...utils.clock import monotonic

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
 import socket
 from collections.abc import Callable
@@ -15,13 +14,12 @@ from ...redis_client.script import Command
 from ...redis_client.wire import Identity
 from ...utils.text import from_bytes, printable, to_bytes
 from . import scripts
-from .records import parse_holder
+from .records import About, parse_holder
 
 OnExpiry = Callable[[str, HolderInfo], None]  # is given the lock's name and its dead holder
 
 HANDED_OVER = 2  # from unlock.lua
 
-_compact_json = json.JSONEncoder(separators=(",", ":")).encode
 _FREED: tuple[Verdict, ...] = ("freed",)
 _VERDICTS: dict[int, Verdict] = {
     ord("1"): "stands",
@@ -42,8 +40,11 @@ def context(
 
 def command(request: Request, server: bytes, context: bytes, pid: int, listening: bool) -> Command:
     """One function with few calls, for speed: it runs twice for every lock."""
-    kind, prefix, intents = request.kind, request.shard.prefix, request.intents
-    keys, args = [prefix], [b"%d %b" % (request.epoch.id, server), context]
+    kind = request.kind
+    prefix = request.shard.prefix
+    intents = request.intents
+    keys = [prefix]
+    args = [b"%d %b" % (request.epoch.id, server), context]
     if kind == "ask":
         script = scripts.ACQUIRE
         if request.adopts:
@@ -62,12 +63,14 @@ def command(request: Request, server: bytes, context: bytes, pid: int, listening
         keys.append(prefix + to_bytes(intent.name))
         text = intent.id
         if kind != "unlock":  # as `parse_intent` in records.lua reads it
-            terms, lease = intent.terms, math.ceil(intent.lease * 1e3) if intent.lease > 0 else 1
+            terms = intent.terms
+            lease = math.ceil(intent.lease * 1e3) if intent.lease > 0 else 1
             grant = "0 0 0"
             if intent.fence or intent.restore:
                 grant = f"{intent.fence} {int(intent.age * 1e3)} {int(intent.restore)}"
             about = _about(pid, terms, listening, intent.proof, request.adopts is not None)
             text = f"{text} {intent.state} {terms.mode} {lease} {request.sequence} {grant} {about}"
+        # An id alone will do for a grant that came at once, and has had no trouble since.
         elif intent.restore or intent.tombstone or intent.has_waited or not intent.fence:
             text += f" {intent.fence} {intent.restore:d} {intent.tombstone:d}"
         args.append(text.encode())
@@ -76,15 +79,18 @@ def command(request: Request, server: bytes, context: bytes, pid: int, listening
 
 @functools.lru_cache(maxsize=512)
 def _about(pid: int, terms: Terms, listening: bool, proof: str, adopts: bool) -> str:
-    """What a ticket's record says of its caller."""
-    about = [socket.gethostname(), pid, terms.label, terms.max_hold, listening]
-    if proof:  # records.py reads it as the seventh item, and the scripts as the last
-        about += [terms.stuck_after, proof, False, terms.worked_for, proof]
-    elif terms.finishing or adopts:  # hand_over.lua adds an adopter's ninth item
-        about += [terms.stuck_after, None, terms.finishing]
-    elif terms.stuck_after is not None:
-        about += [terms.stuck_after, None]
-    return _compact_json(about)
+    about = About(
+        host=socket.gethostname(),
+        pid=pid,
+        label=terms.label,
+        max_hold=terms.max_hold,
+        listening=listening,
+        stuck_after=terms.stuck_after,
+        proof=proof or None,
+        finishing=terms.finishing and not proof,
+        worked_for=terms.worked_for,
+    )
+    return about.encode(adopts)
 
 
 def report_expiries(result: Any, shard: Shard, on_expiry: OnExpiry) -> Any:
@@ -109,7 +115,7 @@ def reply(request: Request, result: bytes, subscription: Subscription | None) ->
         return Reply(subscription, [_VERDICTS[letter] for letter in result])
     verdict, _, detail = result.partition(b" ")
     if detail and verdict in (b"busy", b"alive"):
-        holder = parse_holder(detail, request.epoch.id, verdict == b"alive")
+        holder = parse_holder(detail, request.epoch.id, is_subscribed=verdict == b"alive")
         return Reply(subscription, ("busy",), holder=holder)
     return Reply(subscription, (cast(Verdict, verdict.decode()),), awaited=awaited(detail))
 
@@ -148,11 +154,12 @@ def message(
         return Message("open", subscription, shard) if (shard := shard_of(rest)) else None
     ticket, *numbers = rest.decode(errors="replace").split(" ")
     if kind == b"offer":
-        return Message("offer", subscription, None, ticket, int(numbers[0]), int(numbers[1]))
+        fence, sequence = map(int, numbers[:2])
+        return Message("offer", subscription, ticket=ticket, number=fence, sequence=sequence)
     if kind == b"lost":
-        return Message("lost", subscription, None, ticket, int(numbers[0]))
+        return Message("lost", subscription, ticket=ticket, number=int(numbers[0]))
     if kind == b"ask":
-        return Message("ask", subscription, None, ticket)
+        return Message("ask", subscription, ticket=ticket)
     if kind == b"adopted":
-        return Message("adopted", subscription, None, ticket)
+        return Message("adopted", subscription, ticket=ticket)
     return None

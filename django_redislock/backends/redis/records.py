@@ -5,15 +5,49 @@ from __future__ import annotations
 import functools
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...contract.info import HolderInfo, LockInfo, WaiterInfo
 from ...contract.messages import EXCLUSIVE, SHARED
 
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class About(NamedTuple):
+    """What a ticket's record says of its caller. It is stored as a JSON list, in this order.
+
+    The scripts don't parse it. They look only at how its text ends (see hand_over.lua):
+
+    - A lock in transit has its proof once more, as the last item. No other list ends in a string.
+    - A provisional adopter has the hand-over after `finishing`, in the place of `worked_for`.
+    """
+
+    host: str
+    pid: int
+    label: str
+    max_hold: float | None
+    listening: bool  # its process was subscribed, so the server can tell whether that is alive
+    stuck_after: float | None = None
+    proof: str | None = None
+    finishing: bool = False
+    worked_for: Any = None  # with a proof: the seconds from the grant to the hand-over
+
+    def encode(self, adopts: bool) -> str:
+        """Items at the end are left out where nothing needs them."""
+        if self.proof:
+            return _compact_json([*self, self.proof])
+        if self.finishing or adopts:
+            last = "finishing"
+        elif self.stuck_after is not None:
+            last = "proof"
+        else:
+            last = "listening"
+        return _compact_json(self[: self._fields.index(last) + 1])
+
 
 @functools.lru_cache(maxsize=512)
-def _read_about(about: str) -> tuple[Any, ...]:
-    return tuple(json.loads(about)[:9])
+def _read_about(text: str) -> About:
+    return About(*json.loads(text)[: len(About._fields)])
 
 
 @dataclass(slots=True)
@@ -28,30 +62,26 @@ class Record:
     age: float
     renewed_ago: float
     fence: int
-    host: str
-    pid: int
-    label: str
-    max_hold: float | None
-    listening: bool
-    stuck_after: float | None = None
-    proof: str | None = None
-    finishing: bool = False
-    worked_for: Any = None  # with a proof: the seconds from the grant to the hand-over
+    about: About
 
     @classmethod
     def parse(cls, line: str, now: int) -> Record:
         id_, state, mode, expires, ttl, since, renewed, fence, _, _, _, about = line.split(" ", 11)
         return cls(
-            id_,
-            state,
-            mode,
-            (int(expires) - now) / 1000,
-            int(ttl) / 1000,
-            (now - int(since)) / 1000,
-            (now - int(renewed)) / 1000,
-            int(fence),
-            *_read_about(about),
+            id=id_,
+            state=state,
+            mode=mode,
+            expires_in=(int(expires) - now) / 1000,
+            ttl=int(ttl) / 1000,
+            age=(now - int(since)) / 1000,
+            renewed_ago=(now - int(renewed)) / 1000,
+            fence=int(fence),
+            about=_read_about(about),
         )
+
+    @property
+    def listening(self) -> bool:
+        return self.about.listening
 
     @property
     def process(self) -> str:
@@ -64,36 +94,39 @@ class Record:
     def as_holder(
         self, alive: bool | None = None, expires: bool = True, epoch_id: int = 0
     ) -> HolderInfo:
+        about = self.about
         renewed_ago = self.renewed_ago
-        if self.proof and self.worked_for is not None:  # a flush doesn't reset this
-            renewed_ago = max(self.age - self.worked_for, 0)
+        if about.proof and about.worked_for is not None:  # a flush doesn't reset this
+            renewed_ago = max(self.age - about.worked_for, 0)
         return HolderInfo(
             id=self.id,
-            host=self.host,
-            pid=self.pid,
-            label=self.label,
+            host=about.host,
+            pid=about.pid,
+            label=about.label,
             held_for=self.age,
             expires_in=self.expires_in if expires else None,
             fence=self.fence,
             renewed_ago=renewed_ago,
             ttl=self.ttl,
-            max_hold=self.max_hold,
+            max_hold=about.max_hold,
             alive=alive,
-            resting=self.state == "resting" and not self.proof,
-            in_transit=bool(self.proof),
-            stuck_after=self.stuck_after,
-            finishing=self.finishing,
+            resting=self.state == "resting" and not about.proof,
+            in_transit=bool(about.proof),
+            stuck_after=about.stuck_after,
+            finishing=about.finishing,
             restored=self.fence < epoch_id,  # both are the server's time, in microseconds
         )
 
     def as_waiter(self) -> WaiterInfo:
-        return WaiterInfo(self.id, self.host, self.pid, self.label, self.mode_name, self.age)
+        about = self.about
+        return WaiterInfo(self.id, about.host, about.pid, about.label, self.mode_name, self.age)
 
 
 def parse_holder(detail: bytes, epoch_id: int = 0, is_subscribed: bool = False) -> HolderInfo:
     """From `describe_holder` in holders.lua."""
     now, _, line = detail.decode().partition(" ")
-    return Record.parse(line, int(now)).as_holder(is_subscribed or None, True, epoch_id)
+    record = Record.parse(line, int(now))
+    return record.as_holder(alive=is_subscribed or None, epoch_id=epoch_id)
 
 
 def count_waiters(lock_record: bytes) -> int:

@@ -1,5 +1,5 @@
--- A lock in transit is a resting ticket whose `about` ends with a proof. Whoever shows that
--- proof adopts the lock.
+-- A lock in transit is a resting ticket whose `about` ends with a proof (see About in
+-- records.py). Whoever shows that proof adopts the lock.
 --
 -- The reply to an adoption can be lost, and the token must then work again. So an adoption is
 -- provisional until the adopter's first renewal. Meanwhile its ticket keeps the hand-over as

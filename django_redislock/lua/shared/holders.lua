@@ -48,7 +48,8 @@ local expiries = {}
 -- For the history. A `min_hold` is meant to expire, and a waiter that never took up its offer
 -- was no holder. A ticket that was carried over may have been released in time.
 local function report_expiry(lock, ticket)
-  local is_min_hold = ticket.state == 'resting' and ticket.about:sub(-2) ~= '"]'
+  local has_a_proof = ticket.about:sub(-2) == '"]'  -- see About in records.py
+  local is_min_hold = ticket.state == 'resting' and not has_a_proof
   local is_offer = ticket.state == 'holding' and ticket.expires < ticket.since + ticket.ttl
   if not (is_min_hold or is_offer or server_changed or is_unconfirmed(ticket))
       and #expiries < MOST_EXPIRIES then

@@ -1,6 +1,6 @@
 """The protections in the core."""
 
-from django_redislock.core.callers import _pause_after
+from django_redislock.core.callers import _pause_after_failure
 from django_redislock.core.epoch import EpochTracker, Session, _RollCalls
 from django_redislock.core.schedule import Schedule
 from django_redislock.core.table import TicketTable
@@ -25,12 +25,17 @@ PROTECTIONS = {
         " and not self._behind",
         "",
     ),
-    "repeated-unlock": ("work-ends-while-it-is-away", Ticket._ended, "and not intent.restore", ""),
+    "repeated-unlock": (
+        "work-ends-while-it-is-away",
+        Ticket._may_be_our_doing,
+        " or was_forgotten",
+        "",
+    ),
     "both-verdicts": (
         "slow-release-behind-a-proxy",
-        Ticket._ended,
-        'self._move("missed")',
-        "self.finish()",
+        Ticket._what_other_tries_show,
+        '"missed" if',
+        '"finished" if',
     ),
     "release-in-doubt": (
         "work-ends-while-it-is-away",
@@ -54,7 +59,7 @@ PROTECTIONS = {
     "witnesses": ("failover-behind-a-proxy", Session.check, "for id_ in missing", "for id_ in ()"),
     "repeated-announcement": (
         None,
-        _RollCalls.announced,
+        _RollCalls.hear_start,
         "elif subscription is self.subscription:",
         "elif False:",
     ),
@@ -64,5 +69,5 @@ PROTECTIONS = {
         " or tracker.is_called_again",
         "",
     ),
-    "riding-out-slowness": (None, _pause_after, "else Slow", "else Unacknowledged"),
+    "riding-out-slowness": (None, _pause_after_failure, "else Slow", "else Unacknowledged"),
 }
