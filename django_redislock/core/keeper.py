@@ -92,9 +92,11 @@ class Keeper:
         return self.table.process
 
     def draw_new_process_id(self) -> None:
+        """It keeps its first part, by which the store knows a ticket from before as ours."""
         with self.mutex:
             if not self.table.tickets:
-                self.table.process = self._driver.draw_id()
+                first_id = self.table.process.partition(".")[0]
+                self.table.process = f"{first_id}.{self._driver.draw_id()}"
 
     def hear(self, message: Message) -> None:
         with self.mutex:

@@ -80,7 +80,7 @@ def test_copies_of_one_snapshot_exclude_each_other_and_draw_ids_of_their_own(ser
     subscriptions = server.client.info("commandstats")["cmdstat_unsubscribe"]["calls"]
     wait_until(lambda: server.client.pubsub_numsub("lock:0:idle")[0][1] == 1)
     assert server.client.info("commandstats")["cmdstat_unsubscribe"]["calls"] > subscriptions
-    assert not copies[1].ask("b").startswith(shared_id)
+    assert copies[1].ask("b").partition("-")[0] != shared_id
 
 
 def lock_and_freeze(parent, names):

@@ -188,7 +188,7 @@ class Link:
         channels = decide(self._clock())
         if presence.has_left and not had_left:
             self._close_subscription()
-            if self._may_be_a_copy:  # not sooner, since a new server wants an answer by the old id
+            if self._may_be_a_copy:
                 self._may_be_a_copy = False
                 self.observer.draw_new_process_id()
         elif had_left and not presence.has_left:

@@ -38,8 +38,13 @@ end
 -- A snapshot or a replica can bring back a lock that was released. It is abandoned if its
 -- process has answered without it, or has not been heard from since the server started.
 local function is_abandoned(ticket)
-  return not roll_call and ticket.state == 'holding' and is_unconfirmed(ticket)
-    and (ticket.renewed < epoch.started or has_answered(process_of(ticket)))
+  if roll_call or ticket.state ~= 'holding' or not is_unconfirmed(ticket) then
+    return false
+  end
+  -- A process may have drawn a new id since. That is its first id, a dot, and more.
+  local first_id = string.match(ticket.id, '^[^-.]*')
+  return ticket.renewed < epoch.started or has_answered(first_id)
+    or string.find(answered(), ',' .. first_id .. '.', 1, true)
 end
 
 local MOST_EXPIRIES = 20  -- that one script reports

@@ -8,6 +8,7 @@ from .cues import (
     pause,
     plot,
     replica_is_ready,
+    reset,
     sends,
     snapshot_before_long_work,
 )
@@ -86,6 +87,20 @@ def ask_that_overtakes_its_subscription(world):
     sends(world, "ask")
     pause(world, 0.05, 0.2)
     world.deal(faults.flush)
+
+
+@plot(replicated=True, sentinel=False, long_turns=1)
+def failover_after_a_new_id(world):
+    """A process whose subscription has broken draws a new id when it next has no ticket."""
+    host = world.hosts[0]
+    replica_is_ready(world)
+    at_work(world, 6)
+    reset(world, lambda connection: connection.channels)
+    host.resting = True
+    sends(world, "unlock")
+    world.deal(faults.replica_lags, 2)
+    pause(world, 0.2, 0.5)
+    world.deal(faults.planned_failover)
 
 
 @plot(mixed=False, long_turns=0)

@@ -43,6 +43,12 @@ PROTECTIONS = {
         "if is_abandoned(ticket) then",
         "if false then",
     ),
+    "answer-by-a-new-id": (
+        "failover-after-a-new-id",
+        LUA,
+        "or string.find(answered(), ',' .. first_id .. '.', 1, true)",
+        "",
+    ),
     "short-offer": (
         "stall-in-the-queue",
         LUA,
