@@ -37,7 +37,7 @@ class History:
 
     # What happened to a caller in this process.
 
-    def record_wait(self, terms: Terms, waited: float, name: str = "") -> None:
+    def record_wait(self, terms: Terms, waited: float, name: str) -> None:
         """It stood in a queue, and then got its lock."""
         self._count(name, terms, waited, got_it=True)
 

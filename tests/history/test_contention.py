@@ -2,15 +2,17 @@
 
 import pytest
 
-from django_redislock import list_events
+from django_redislock import distributed_lock, list_events
 from django_redislock.backends import get_backend
 from django_redislock.contract.messages import Terms
 from django_redislock.operations.contention import list_contention
 
 from ..support.children import OtherRelease
 from ..support.databases import stores
+from ..support.locks import waiters
 from ..support.operations import (
     LOCKS,
+    let_go,
     make_staff,
     record_a_storm,
     redislock,
@@ -63,6 +65,16 @@ def test_a_rows_history_has_its_events_and_no_others(client, key, names):
     rows_for({key: names, "g": ["other"]})
     row = client.get(f"{LOCKS}contention/").context["rows"][0]
     assert len(client.get(row["history_url"]).context["events"]) == len(names)
+
+
+def test_a_caller_that_waited_counts_for_the_name_that_kept_it_out(take, threads):
+    lease = take("nightly")
+    waiter = threads.submit(distributed_lock(["free", "nightly"], wait=60)(lambda: None))
+    wait_until(lambda: waiters("nightly"))
+    let_go(lease)
+    waiter.result()
+    [row] = redislock_json("contention")
+    assert (row["key"], row["waited"], row["names"]) == ("nightly", 1, {"nightly": 1})
 
 
 def test_the_command_takes_a_period_and_a_pattern():

@@ -93,8 +93,8 @@ def test_keys_without_bound_leave_the_contended_ones(history, store, flush, monk
     monkeypatch.setattr(retention, "MOST_TALLIES", 20)
     store.add_tallies("key", [Tally(int(time.time()) // HOUR * HOUR - 5 * HOUR, "last night", 1)])
     for number in range(100):
-        history.record_wait(terms(f"order:{number}"), 1)
-        history.record_wait(terms("hot"), 1)
+        history.record_wait(terms(f"order:{number}"), 1, name=f"order:{number}")
+        history.record_wait(terms("hot"), 1, name="hot")
     flush()
     keys = {
         one.subject.title: one.total.waited for one in list_contention(using="default", since=DAY)
@@ -124,7 +124,7 @@ def test_what_is_older_than_the_setting_goes(history, store, flush):
     assert [one.subject.title for one in list_contention(using="default")] == ["6 days"]
     for days in (8, 6):
         history.record_expiry(f"{days} days", HolderInfo("id", expires_in=-days * DAY))
-    history.record_wait(terms("now"), 1)
+    history.record_wait(terms("now"), 1, name="now")
     flush()
     assert [event.name for event in list_events()] == ["6 days"]
     assert list_events(since=5 * DAY) == []
