@@ -14,6 +14,7 @@ from ...history.store import CountedBy, HistoryStore, Tally
 from ...redis_client.script import Command, Script
 from ...redis_client.server import Server
 from ...redis_client.topology import Topology
+from ...utils.batches import batches
 from ...utils.durations import LONGEST
 
 HISTORY_NAMES = "django_redislock:history:"  # what its keys have in place of a lock's name
@@ -71,8 +72,7 @@ class RedisHistory(HistoryStore):
                 return rows
 
     def _remove(self, part: str, ids: Sequence[str]) -> None:
-        for start in range(0, len(ids), _FIELDS_AT_ONCE):
-            some = [id_.encode() for id_ in ids[start : start + _FIELDS_AT_ONCE]]
+        for some in batches([id_.encode() for id_ in ids], _FIELDS_AT_ONCE):
             self._repeatable(b"HDEL", self._key(part), *some)
 
     def _repeatable(self, *command: bytes) -> Any:

@@ -23,6 +23,7 @@ from ...redis_client.script import Script
 from ...redis_client.server import Server
 from ...redis_client.topology import Topology
 from ...redis_client.wire import identify
+from ...utils.batches import batches
 from ...utils.clock import monotonic
 from ...utils.coroutines import run_blocking
 from ...utils.text import from_bytes, to_bytes
@@ -195,8 +196,7 @@ class Listing:
         for server in dict.fromkeys([*nearest, *self._topology.by_server()]):
             missing = [process for process in processes if process not in found]
             try:
-                for start in range(0, len(missing), _BATCH):
-                    batch = missing[start : start + _BATCH]
+                for batch in batches(missing, _BATCH):
                     channels = [server.channels(self._prefix) + one.encode() for one in batch]
                     counts = server.command("PUBSUB", "NUMSUB", *channels)[1::2]
                     found.update(dict.fromkeys(itertools.compress(batch, counts), True))
