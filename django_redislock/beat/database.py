@@ -58,7 +58,8 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
 
     def schedule_changed(self) -> bool:
         """Unlike in the base class, an earlier time counts too: a slower clock has written it."""
-        before, self._reachable = self._last_change, True
+        before = self._last_change
+        self._reachable = True
         with self._reading():
             close_old_connections()
             with without_waiting(router.db_for_read(self.Changes)):
@@ -77,7 +78,8 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
             models = [*self.enabled_models(), *enabled.filter(name__in=self._installed_names)]
             self._enabled_names = set(enabled.values_list("name", flat=True))
             entries = filter(None, map(self._entry_of, models))
-            self._entries, self._outdated = {entry.name: entry for entry in entries}, False
+            self._entries = {entry.name: entry for entry in entries}
+            self._outdated = False
         return self._entries
 
     def enabled_models_qs(self) -> Any:
@@ -124,11 +126,13 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
     def next_record(self, entry: ModelEntry, seen: Record) -> Record | None:
         row = entry.model
         is_for_this_row = seen.row == row.pk or (seen.row is None and not seen.saved)
-        if not is_for_this_row or (row.one_off and seen.sent):
+        has_had_its_only_tick = row.one_off and seen.sent
+        if not is_for_this_row or has_had_its_only_tick:
             return None
         if self._reread(entry):
             latest = self._entries.get(entry.name)
-            if not (latest and latest.model.enabled and _agree(latest.stored, entry.stored)):
+            is_unchanged = latest and latest.model.enabled and _agree(latest.stored, entry.stored)
+            if not is_unchanged:
                 return None
         tick = super().next_record(entry, seen)
         return tick and replace(tick, row=row.pk)
@@ -147,7 +151,9 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         for name, entry in list(self._entries.items()):
             former = {one: records[one] for one in names_of[entry.model.pk] if one != name}
             record = records.get(name)
-            if not record or not (former or _amendment(record, entry.stored)):
+            if not record:
+                continue
+            if not former and not _amendment(record, entry.stored):
                 continue
             if not self._reread(entry):
                 if former:
@@ -193,12 +199,12 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         return entry
 
     def _save_ticks(self) -> None:
-        now, waiting = to_microseconds(self.app.now()), False
+        now = to_microseconds(self.app.now())
+        waiting = False
         for name, record in self.ledger.records().items():
-            if not record.saved and (
-                record.claimant in (None, self.ledger.id)
-                or abs(now - record.since) > _SAVE_OTHERS_TICKS_AFTER * 1e6
-            ):
+            is_ours = record.claimant in (None, self.ledger.id)
+            is_old = abs(now - record.since) > _SAVE_OTHERS_TICKS_AFTER * 1e6
+            if not record.saved and (is_ours or is_old):
                 waiting |= not self._save_tick(name, record)
         if not waiting and not self._pending_writes:
             self._write_outage.end()
@@ -222,7 +228,8 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
                 self._outdated = True
                 return
             except Exception as error:
-                if isinstance(error, Error) and not isinstance(error, DataError | IntegrityError):
+                is_the_entrys_fault = isinstance(error, DataError | IntegrityError)
+                if isinstance(error, Error) and not is_the_entrys_fault:
                     raise
                 if last_try:
                     logger.exception("Beat skips the faulty entry %r.", name)
@@ -231,7 +238,9 @@ class DatabaseScheduler(OncePerTickMixin, schedulers.DatabaseScheduler):  # type
         self._pending_writes["announce"] = rows.announce_change
 
     def _flush_writes(self) -> None:
-        for key in list(self._pending_writes) if self._reachable else ():
+        if not self._reachable:
+            return
+        for key in list(self._pending_writes):
             with self._writing():
                 self._pending_writes[key]()
                 del self._pending_writes[key]

@@ -39,19 +39,10 @@ class PersistentScheduler(OncePerTickMixin, beat.PersistentScheduler):  # type: 
         self.schedule = entries  # or the file would be read and parsed again after each tick
 
     def reconcile(self, entries: Mapping[str, Entry]) -> Mapping[str, Entry]:
-        changes, zone = {}, self._zone_settings()
+        changes = {}
         for name, record in self.ledger.records().items():
-            if name not in entries:
-                if self._starting and not record.dropped:
-                    changes[name] = record.amended(dropped=True)
-            elif self._starting and self._begins_afresh(name, record):
-                # Not before the last tick, or a beat with a slow clock would send that again.
-                since = max(self.recall(entries[name]).since, record.since)
-                changes[name] = Record(record.rank + 1, since, sent=False, **zone)
-            elif self._starting and (record.zone, record.utc) != (zone["zone"], zone["utc"]):
-                changes[name] = record.amended(dropped=False, **zone)
-            elif record.dropped:
-                changes[name] = record.amended(dropped=False)
+            if change := self._change_to(name, record, entries.get(name)):
+                changes[name] = change
         self._starting = False
         self.ledger.merge(changes)
         return entries
@@ -61,13 +52,27 @@ class PersistentScheduler(OncePerTickMixin, beat.PersistentScheduler):  # type: 
         known = seen if seen.utc is not None else replace(seen, **self._zone_settings())
         return super().next_record(entry, known)
 
+    def _change_to(self, name: str, record: Record, entry: Entry | None) -> Record | None:
+        """What the record must become. `entry` is None if this beat's schedule lacks it."""
+        if entry is None:
+            was_removed = self._starting and not record.dropped
+            return record.amended(dropped=True) if was_removed else None
+        if self._starting:
+            zone = self._zone_settings()
+            if self._begins_afresh(name, record):
+                # Not before the last tick, or a beat with a slow clock would send that again.
+                since = max(self.recall(entry).since, record.since)
+                return Record(rank=record.rank + 1, since=since, sent=False, **zone)
+            if record.zone != zone["zone"] or record.utc != zone["utc"]:
+                return record.amended(dropped=False, **zone)
+        return record.amended(dropped=False) if record.dropped else None
+
     def _begins_afresh(self, name: str, record: Record) -> bool:
         current = self._zone_settings()
-        return (
-            (record.dropped and name not in self._in_file)
-            or record.zone not in (None, current["zone"])
-            or record.utc not in (None, current["utc"])
-        )
+        has_come_back = record.dropped and name not in self._in_file
+        has_new_zone = record.zone not in (None, current["zone"])
+        has_new_utc = record.utc not in (None, current["utc"])
+        return has_come_back or has_new_zone or has_new_utc
 
     def _zone_settings(self) -> dict[str, Any]:
         conf = self.app.conf

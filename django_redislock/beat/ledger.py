@@ -6,6 +6,9 @@ gone, each beat reads its subscription to the end, and then knows of every claim
 of one whose beat has died. A beat whose subscription had a gap may have missed a claim. It
 claims nothing until a beat without a gap has marked the hash as complete, or until a grace
 period has given the other beats time to write their records back.
+
+The scheduler's thread and a watcher of our own share a ledger. Each takes its mutex for any
+change, and for any request to Redis.
 """
 
 from __future__ import annotations
@@ -75,7 +78,11 @@ class Ledger:
         """Store the records that outrank the known ones. If Redis is down, it gets them later."""
         with self._mutex:
             known = self._records
-            newer = {n: r for n, r in records.items() if n not in known or r.rank > known[n].rank}
+            newer = {
+                name: record
+                for name, record in records.items()
+                if name not in known or record.rank > known[name].rank
+            }
             if newer:
                 self._put(newer)
                 self._catch_up()
@@ -95,11 +102,12 @@ class Ledger:
                 line = self._compare_and_set(name, seen, claim, replicated=True)
                 if not line:
                     self._catch_up()
-                elif next(parse_lines([line]))[2] == claim:
+                    continue
+                [(_, _, stored)] = parse_lines([line])
+                if stored == claim:
                     self._records[name] = claim
                     return claim
-                else:
-                    self._learn([line])
+                self._learn([line])
             return None
 
     def amend(self, name: str, seen: Record, record: Record) -> None:
@@ -162,7 +170,8 @@ class Ledger:
         if self._announcements.start(server, self._store.channel(server, self._app)):
             self._start_grace()
             self._exchange_at = -math.inf
-        if epoch != self._epoch or not self._announcements.open or monotonic() >= self._exchange_at:
+        may_have_missed_news = epoch != self._epoch or not self._announcements.open
+        if may_have_missed_news or monotonic() >= self._exchange_at:
             self._exchange(server)
 
     def _exchange(self, server: Server) -> None:
@@ -177,7 +186,8 @@ class Ledger:
         self._learn(lines)
         if announced:
             self._learn(self._announcements.read(until=barrier))
-        if epoch != self._epoch and not (announced and self._announcements.open):
+        has_heard_everything = announced and self._announcements.open
+        if epoch != self._epoch and not has_heard_everything:
             self._start_grace()
         if complete:
             self._sure_from = -math.inf

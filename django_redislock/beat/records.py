@@ -11,7 +11,8 @@ from typing import Any
 _UNIX_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _MICROSECOND = timedelta(microseconds=1)
 # When beats change one record at once, a claim outranks an undo, and both outrank amendments.
-_UNDO_STEP, _CLAIM_STEP = 100, 1000
+_UNDO_STEP = 100
+_CLAIM_STEP = 1000
 
 
 def to_microseconds(moment: datetime) -> int:
@@ -46,13 +47,13 @@ class Record:
     def of_run(cls, moment: datetime, runs: int) -> Record:
         """A tick that a schedule file or a row remembers. A later one outranks it."""
         since = to_microseconds(moment)
-        return cls(since, since, True, runs)
+        return cls(rank=since, since=since, sent=True, runs=runs)
 
     @classmethod
     def of_start(cls, moment: datetime) -> Record:
         """Before an entry's first tick. The earliest start wins, so a new beat delays nothing."""
         since = to_microseconds(moment)
-        return cls(-max(since, 1), since, False)
+        return cls(rank=-max(since, 1), since=since, sent=False)
 
     def amended(self, **changes: Any) -> Record:
         """A successor that claims no tick."""

@@ -43,18 +43,16 @@ class ModelEntry(schedulers.ModelEntry):  # type: ignore[misc]
         return run if is_tick else replace(run, rank=0)
 
     def is_due(self) -> Any:
-        row, now = self.model, from_microseconds(to_microseconds(self.app.now()))
+        row = self.model
+        now = from_microseconds(to_microseconds(self.app.now()))
         if row.one_off and row.total_run_count:  # a stock beat has sent it
             self._disable(row)
             return schedules.schedstate(False, NEVER_CHECK_TIMEOUT)
         if self._not_before and now < self._not_before:
             return schedules.schedstate(False, (self._not_before - now).total_seconds())
         due, wait = super().is_due()
-        if (
-            row.crontab
-            and row.start_time
-            and to_microseconds(now) < to_microseconds(row.start_time)
-        ):
+        starts_later = row.start_time and to_microseconds(now) < to_microseconds(row.start_time)
+        if row.crontab and starts_later:
             # The base class waits for the first match, but would call the row due at its start
             # time if it were asked again before that.
             self._not_before = now + timedelta(seconds=wait)
@@ -128,7 +126,8 @@ def disable(entry: ModelEntry) -> None:
     causes = {key: getattr(row, key) for key in ("expires", "one_off", "args", "kwargs")}
     fields: dict[str, Any] = {"last_run_at": None, "date_changed": timezone.now()}
     if row.one_off:
-        causes["total_run_count"], fields["total_run_count"] = row.total_run_count, 0
+        causes["total_run_count"] = row.total_run_count
+        fields["total_run_count"] = 0
     update(_rows().filter(pk=row.pk, enabled=True, **causes), enabled=False, **fields)
 
 
@@ -144,9 +143,11 @@ def _lacks_tick(row: Any, record: Record) -> bool:
 
 
 def _after_tick(row: Any, record: Record) -> dict[str, Any]:
-    run = changed = from_microseconds(record.since)
-    if not settings.USE_TZ:
-        run, changed = run.replace(tzinfo=None), timezone.make_naive(changed)
+    run = from_microseconds(record.since)
+    changed = run
+    if not settings.USE_TZ:  # a row then has its last run in UTC, and its change in local time
+        changed = timezone.make_naive(run)
+        run = run.replace(tzinfo=None)
     # Disabling a row clears its last run. It then keeps its place by `date_changed`.
     stays_enabled = row.enabled and not row.one_off
     return {

@@ -1,4 +1,9 @@
-"""The loop that claims each tick before it sends it."""
+"""The loop that claims each tick before it sends it.
+
+Every beat works out for itself when an entry is due, from the entry's latest record. The ledger
+owns the records, and lets only one beat replace each with a claim. That beat sends the tick, or
+gives the claim back. The scheduler owns the entries, and a plan for each that says when to look.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +39,8 @@ _PAUSE_WHEN_UNCONFIRMED = 1.0
 _LONGEST_RETRY_PAUSE = 8.0  # above _LONGEST_SLEEP, so a beat whose broker works gets a turn
 # Clock skew in this range is corrected. Less can't be told from network delay, and more
 # means that a clock was reset, which may be the server's.
-_SKEW_CORRECTED = (0.25, 10.0)
+_LEAST_SKEW = 0.25
+_MOST_SKEW = 10.0
 _REMIND_EVERY = 60.0
 # redis-py's errors come from a result backend. kombu wraps the broker's.
 _TRANSIENT = (OperationalError, OSError, redis.ConnectionError, redis.TimeoutError)
@@ -57,6 +63,17 @@ class _Plan:
     def wake_at(self) -> float:
         return max(self.check_at, self.retry_at)
 
+    def follow_own_tick(self, claim: Record) -> None:
+        self.record = claim
+        self.skew = 0
+        self.retry_pause = 0
+        self.reported = None
+
+    def back_off(self, now: float) -> None:
+        """After a tick that could not be sent."""
+        self.retry_pause = min(2 * self.retry_pause or 1, _LONGEST_RETRY_PAUSE)
+        self.retry_at = now + self.retry_pause
+
 
 class _NotPublished(BaseException):
     """Not an Exception, which Celery's `apply_entry` would log and hide from its caller."""
@@ -66,7 +83,9 @@ class Outage:
     """Logs that a server can't be used, once a minute, and then that it is back."""
 
     def __init__(self, began: str, ended: str, level: int = logging.ERROR) -> None:
-        self._began, self._ended, self._level = began, ended, level
+        self._began = began
+        self._ended = ended
+        self._level = level
         self._reported_at: float | None = None
 
     def report(self, error: Exception) -> None:
@@ -223,10 +242,13 @@ class OncePerTickMixin:
         changed = {}
         for name, plan in self._plans.items():
             if (record := self.ledger.get(name)) and record != plan.record:
-                changed[name] = plan.record = record
-                plan.skew, plan.check_at = self._skew_from(record), -math.inf
+                changed[name] = record
+                plan.record = record
+                plan.skew = self._skew_from(record)
+                plan.check_at = -math.inf
             if entries[name] is not plan.entry:
-                plan.entry, plan.check_at = entries[name], -math.inf
+                plan.entry = entries[name]
+                plan.check_at = -math.inf
         if changed:
             self.remember(changed)
 
@@ -238,7 +260,8 @@ class OncePerTickMixin:
         except Exception as error:
             if plan.fault != repr(error):
                 logger.exception("Beat can't work out when %r is due.", name)
-            plan.fault, wait = repr(error), self.max_interval
+            plan.fault = repr(error)
+            wait = self.max_interval
         if wait > 0:
             plan.check_at = now + wait
             return
@@ -263,13 +286,12 @@ class OncePerTickMixin:
         finally:
             self._sending = False
             if sent:
-                plan.record, plan.skew, plan.retry_pause, plan.reported = claim, 0, 0, None
+                plan.follow_own_tick(claim)
                 self.finish(name, plan.entry, claim)
             else:
                 self.remember({name: seen})
                 self.ledger.give_back(name, claim, seen)
-                plan.retry_pause = min(2 * plan.retry_pause or 1, _LONGEST_RETRY_PAUSE)
-                plan.retry_at = self._now() + plan.retry_pause
+                plan.back_off(self._now())
 
     def _report_once_a_tick(
         self, name: str, plan: _Plan, claim: Record, error: _NotPublished
@@ -277,14 +299,15 @@ class OncePerTickMixin:
         """Log one error for each tick, since a broker may refuse an entry for good."""
         level = logging.DEBUG
         if not plan.reported or due_in(self, plan.entry, plan.reported, 0) <= 0:
-            level, plan.reported = logging.ERROR, claim
+            level = logging.ERROR
+            plan.reported = claim
         message = "Beat could not send %r, and gave the tick back to be tried again. %s"
         logger.log(level, message, name, error, exc_info=error.__cause__)
 
     def _skew_from(self, record: Record) -> float:
         """How far our clock is ahead of the sender's."""
         skew = 0 if record.lead is None else self._lead - record.lead
-        return skew if _SKEW_CORRECTED[0] < abs(skew) <= _SKEW_CORRECTED[1] else 0
+        return skew if _LEAST_SKEW < abs(skew) <= _MOST_SKEW else 0
 
 
 def _is_transient(error: BaseException | None) -> bool:

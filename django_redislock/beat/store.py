@@ -54,8 +54,10 @@ class Store:
                 return connection.run(command)
             replicas = Replicas(self._config.replicas, monotonic)
             [reply], unacknowledged = run_blocking(replicas.call(connection, [command], TIMEOUT))
-            if failure := reply if isinstance(reply, LockUnavailable) else unacknowledged:
-                raise failure
+            if isinstance(reply, LockUnavailable):
+                raise reply
+            if unacknowledged:
+                raise unacknowledged
             return reply
 
 
@@ -76,7 +78,8 @@ class Announcements:
 
     def start(self, server: Server, channel: bytes) -> bool:
         """Listen on this server. True if that began just now, so that there was a gap."""
-        if server is self._server and (self.open or monotonic() < self._retry_at):
+        needs_no_try = self.open or monotonic() < self._retry_at
+        if server is self._server and needs_no_try:
             return False
         self.close()
         self._server = server

@@ -22,7 +22,8 @@ def now_of(entry: Entry) -> int:
 
 def in_zone_of(entry: Entry, moment: int) -> datetime:
     """The form in which a stock beat would have noted this time: naive, if its clock is."""
-    zone, utc = entry.default_now().tzinfo, from_microseconds(moment)
+    zone = entry.default_now().tzinfo
+    utc = from_microseconds(moment)
     return utc.astimezone(zone) if zone else utc.replace(tzinfo=None)
 
 
@@ -30,15 +31,17 @@ def due_in(scheduler: Any, entry: Entry, record: Record, skew: float) -> float:
     """Seconds until the tick after `record`, whose sender's clock is `skew` behind ours."""
     # An interval is elapsed time, so its start is converted to our clock. Other schedules name
     # times of day, and converting could make the one that was just sent look unsent.
-    elapsed = isinstance(entry.schedule, schedules.schedule) and not entry.schedule.relative
-    since = record.since + (round(skew * _SECOND) if elapsed and record.sent else 0)
+    is_interval = isinstance(entry.schedule, schedules.schedule) and not entry.schedule.relative
+    since = record.since
+    if is_interval and record.sent:
+        since += round(skew * _SECOND)
     now = now_of(entry)
     due, wait = _is_due_since(scheduler, entry, since)
     if not due:
         return max(wait, 1e-3)
     # Some schedules are due again the moment they have run: those that ignore the last
     # run, and Celery 5.5's in the hour that repeats. They get the pause that they ask for.
-    always_due = elapsed and from_microseconds(since).astimezone(scheduler.app.timezone).fold
+    always_due = is_interval and from_microseconds(since).astimezone(scheduler.app.timezone).fold
     if record.sent and not always_due:
         with contextlib.suppress(Exception):  # a schedule need not accept a future last run
             always_due = _is_due_since(scheduler, entry, now + _SECOND)[0]
@@ -50,7 +53,8 @@ def due_in(scheduler: Any, entry: Entry, record: Record, skew: float) -> float:
 
 
 def _is_due_since(scheduler: Any, entry: Entry, since: int) -> tuple[bool, float]:
-    own, entry.last_run_at = entry.last_run_at, in_zone_of(entry, since)
+    own = entry.last_run_at
+    entry.last_run_at = in_zone_of(entry, since)
     try:
         due, wait = scheduler.is_due(entry)
     finally:
