@@ -1,4 +1,4 @@
-"""How real beats and the tasks of real workers report, on lists in the broker's Redis."""
+"""How real beats and the tasks of real workers report, on lists in a Redis of the test's."""
 
 import functools
 import json
@@ -14,10 +14,10 @@ _connect = functools.cache(redis.Redis.from_url)
 
 
 def board():
-    return _connect(settings.CELERY_BROKER_URL)
+    return _connect(getattr(settings, "BOARD_URL", None) or settings.CELERY_BROKER_URL)
 
 
-def report(event, **details):
+def report(event, /, **details):
     board().rpush(event, json.dumps({"at": time.monotonic(), "pid": os.getpid(), **details}))
 
 
