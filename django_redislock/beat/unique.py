@@ -8,6 +8,7 @@ from typing import Any
 
 from celery.beat import BeatLazyFunc, SchedulingError
 
+from ..names import Kwargs
 from ..tasks.celery import CeleryTask
 from ..tasks.requests import RunRequest
 from ..tasks.rules import rules_of
@@ -16,6 +17,12 @@ from .timing import Entry
 logger = logging.getLogger("django_redislock")
 
 _BEATS_HEADERS = {"celery_beat_task", "periodic_task_name"}
+
+
+class _Tick(CeleryTask):
+    def chosen_options(self) -> Kwargs:
+        """None that keeps it from merging with requests. Those that do make it an entry apart."""
+        return {}
 
 
 def sender_of(task: Any, entry: Entry, producer: Any) -> Callable[[], Any] | None:
@@ -27,7 +34,7 @@ def sender_of(task: Any, entry: Entry, producer: Any) -> Callable[[], Any] | Non
         kwargs = {name: _evaluated(value) for name, value in (entry.kwargs or {}).items()}
         headers = {**(entry.options.get("headers") or {}), "celery_beat_task": True}
         options = {**entry.options, "headers": headers, "producer": producer}
-        request = RunRequest(CeleryTask(task, **options), args, kwargs)
+        request = RunRequest(_Tick(task, **options), args, kwargs)
     except Exception as error:  # its key may need what only a worker has, such as a tenant
         logger.warning(
             "Ticks of %r may pile up, as beat can't name its lock: %r", entry.name, error

@@ -33,8 +33,6 @@ from .commands import running_a_command
 from .generators import locked_async_generator, locked_generator
 from .streaming import Requests, keep_until_closed, requests_of_this_thread
 
-__all__ = ["Args", "Call", "Key", "LockedFunction", "resolve"]
-
 Key = Names | Callable[..., Any]
 
 _GOES_ON_IN_STEPS = (GeneratorType, AsyncGeneratorType, StreamingHttpResponse)

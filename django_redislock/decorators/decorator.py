@@ -40,14 +40,12 @@ def decorate(target: Any, key: Key, options: Options) -> Any:
         return target
     if options.on_busy == "retry":
         refuse_a_generator(target)
-    if options.on_busy != "retry":
-        return wrap(LockedFunction(target, key, options), Call)
-    # Late, since the tasks are built on this module.
-    from ..tasks.queues import watch_queues
-    from ..tasks.runs import RetryingCall
+    locked = LockedFunction(target, key, options)
+    if options.on_busy == "raise":
+        return wrap(locked, Call)
+    from ..tasks.runs import wrap_for_queues  # late, since the tasks are built on this module
 
-    watch_queues()
-    return wrap(LockedFunction(target, key, options), RetryingCall)
+    return wrap_for_queues(locked)
 
 
 def wrap(locked: LockedFunction, make_call: type[Call]) -> Any:

@@ -250,17 +250,3 @@ async def withdraw(scope: Scope, port: Port) -> None:
     scope.close()
     if scope.state:
         await give_back(scope.state, scope, port)
-
-
-async def acquire(
-    names: Names,
-    options: Options,
-    wait: float | None,
-    label: str,
-    key: str,
-    port: Port,
-    scope: Scope | None = None,
-    as_stored: bool = False,
-) -> Lease:
-    request = LeaseRequest(names, options, wait=wait, label=label, key=key, has_namespace=as_stored)
-    return await request.acquire(port, scope)

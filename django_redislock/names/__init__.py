@@ -2,7 +2,7 @@
 
 from .keys import Names, check_names, in_namespace
 from .signatures import Args, Kwargs, bound_method_in, signature_of
-from .templates import NameMaker, lock_name, name_maker, refuse_templates
+from .templates import NameMaker, lock_name, name_maker, parameters_in, refuse_templates
 
 __all__ = [
     "Args",
@@ -14,6 +14,7 @@ __all__ = [
     "in_namespace",
     "lock_name",
     "name_maker",
+    "parameters_in",
     "refuse_templates",
     "signature_of",
 ]

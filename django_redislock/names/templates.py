@@ -37,7 +37,7 @@ def lock_name(template: str | Model, /, **values: object) -> str:
         return check_names(template)[0]
     if not isinstance(template, str):
         raise InvalidLock(f"lock_name() takes a template as text, not {kind_of(template)}.")
-    _parameters_in(template)
+    parameters_in(template)
     return verbatim(check_names(_NameFormatter().fill_in(template, values))[0])
 
 
@@ -80,7 +80,7 @@ class _CallNamer:
     def check(self, template: str) -> bool:
         """Returns whether it has any field."""
         try:
-            used = _parameters_in(template)
+            used = parameters_in(template)
             for name in used:
                 self._check_parameter(name)
         except InvalidLock as error:
@@ -165,7 +165,7 @@ class _NameFormatter(string.Formatter):
 
 
 @functools.lru_cache(maxsize=1024, typed=True)  # method_decorator decorates anew for each request
-def _parameters_in(template: str) -> tuple[str, ...]:
+def parameters_in(template: str) -> tuple[str, ...]:
     """Raises `InvalidLock` if it isn't a valid template."""
     if type(template) is Verbatim:
         return ()
@@ -177,7 +177,7 @@ def _parameters_in(template: str) -> tuple[str, ...]:
             f"The key {template!r} is not a valid template: {error}. "
             "Double a brace that is meant as text."
         ) from None
-    in_formats = [name for _, spec, _ in fields if spec for name in _parameters_in(spec)]
+    in_formats = [name for _, spec, _ in fields if spec for name in parameters_in(spec)]
     return (*outer, *in_formats)
 
 

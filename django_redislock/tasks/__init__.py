@@ -3,7 +3,9 @@
 A run starts after each committed request, and runs of one name never overlap.
 
 A sender goes through `requests`, and a worker through `runs` and `deliveries`. They meet in a
-message's note (`messages`) and in a mark (`marks`).
+message's note (`messages`) and in a mark (`marks`), whose name says which requests merge
+(`merging`). `backlog` has the waits and pauses behind a busy lock, and `twins` what becomes of
+a message that is late. `celery`, `envelopes` and `django` are all that knows a queue.
 """
 
 from __future__ import annotations
@@ -14,16 +16,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from ..decorators.decorator import refuse_a_generator, wrap
+from ..decorators.decorator import refuse_a_generator
 from ..exceptions import InvalidLock
 from ..leases.options import LeaseOptions, check_options
 from ..lock import Keys
 from ..names import check_names
 from ..utils.durations import SHORTEST_LEASE, Duration, to_seconds
-from .queues import adapt, watch_queues
+from .queues import adapt
 from .requests import RunRequest
-from .rules import ATTRIBUTE, Rules, rules_of
-from .runs import UniqueCall
+from .rules import RULES, Rules, rules_of
+from .runs import wrap_for_queues
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -48,8 +50,9 @@ def unique(
     delay: a run that `enqueue_once` queues starts this long after the first request.
     max_delay: each request moves the queued run to `delay` after itself, but to no later than
         this after the first.
-    expires: how late a run may be before its message is taken for lost, and a request queues again.
-    wait: how long a worker stands in line before the run comes back later. By default, not at all.
+    expires: how long a late run is remembered. Until then, it and its spare messages run once.
+    wait: how long a worker stands in line before the run comes back later. By default, one task
+        for each name does so for a few seconds.
 
     The key and the other options are those of `distributed_lock`, for an exclusive lock.
     """
@@ -57,7 +60,8 @@ def unique(
         raise InvalidLock(_NO_KEY)
     if unknown := options.keys() - LeaseOptions.__annotations__.keys():
         raise TypeError(f"unique() got an unexpected keyword argument {min(unknown)!r}")
-    checked_key, checked = key if callable(key) else check_names(key), check_options(**options)
+    checked_key = key if callable(key) else check_names(key)
+    checked_options = check_options(**options)
     least = to_seconds("delay", delay)
     most = None if max_delay is None else to_seconds("max_delay", max_delay)
     if most is not None and not 0 < least <= most:
@@ -67,30 +71,32 @@ def unique(
     lateness = to_seconds("expires", expires, least=SHORTEST_LEASE)
 
     def decorator(function: Any = None, /, *args: object, **kwargs: object) -> Any:
-        # A bare @unique took the function for its key, and this is a call of it.
-        if callable(key) and (args or kwargs or not callable(function)):
+        is_a_call = bool(args or kwargs) or not callable(function)
+        if callable(key) and is_a_call:  # a bare @unique has taken the function for its key
             raise InvalidLock(_NO_KEY)
         if not inspect.isfunction(function):
             raise InvalidLock("Put @unique on the function, below the task decorator.")
         if rules_of(function):
             raise InvalidLock("A task has one @unique. For several locks, give it a list of names.")
         refuse_a_generator(function)
-        watch_queues()
-        rules = Rules(function, checked_key, checked, least, most, lateness)
-        wrapper = wrap(rules, UniqueCall)
-        setattr(wrapper, ATTRIBUTE, rules)
+        rules = Rules(
+            function, checked_key, checked_options, delay=least, max_delay=most, expires=lateness
+        )
+        wrapper = wrap_for_queues(rules)
+        setattr(wrapper, RULES, rules)
         return wrapper
 
     return decorator
 
 
 def enqueue_once(task: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Queue a run of a `@unique` task, unless one with its name is queued and has not started.
+    """Queue a run of a `@unique` task, unless the same call is queued and has not started.
 
+    `task` may also be a Celery signature, whose arguments and options are then sent too.
     Returns the queue's own result if it has sent a message, and otherwise None.
     Inside a transaction, it sends nothing until the commit.
     """
-    return RunRequest(adapt(task), args, kwargs).make()
+    return RunRequest(*adapt(task, args, kwargs)).make()
 
 
 async def aenqueue_once(task: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Doing something after the commit, as if it were done at the call."""
+"""Doing something after the commit, as if it were done at the call.
+
+A request in a transaction is sent by a commit hook. By then its caller may have left the tenant's
+block, so `CallersContext` brings that back. And one publish that fails must not drop the others.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,8 @@ class _Hook(CheckedHook):
         self._error: Exception | None = None
 
     def before_commit(self, hooks: Sequence[CheckedHook]) -> None:
-        check, self._check = self._check, None  # TestCase keeps a hook for later commits too
+        check = self._check
+        self._check = None  # TestCase keeps a hook for later commits too
         if check:
             check()
             last = next(hook for hook in reversed(hooks) if isinstance(hook, _Hook))
@@ -51,7 +56,8 @@ class _Hook(CheckedHook):
             self._action()
         except Exception as error:
             last = self._last or self
-            if self._last or self._error:
+            is_raised_here = last is self and not self._error
+            if not is_raised_here:
                 logger.exception("A task could not be queued after the commit.")
             last._error = last._error or error
         if self._error:
@@ -78,7 +84,8 @@ class CallersContext:
             variable.set(value)
         with contextlib.ExitStack() as stack:
             for connection, tenant in _tenants().items():
-                if (callers := self._tenants.get(connection, tenant)) != tenant:
+                callers = self._tenants.get(connection, tenant)
+                if callers != tenant:
                     stack.callback(connection.set_tenant, *tenant)
                     connection.set_tenant(*callers)
             function(*args)
@@ -86,4 +93,8 @@ class CallersContext:
 
 def _tenants() -> dict[Connection, tuple[Any, bool]]:
     opened: Sequence[Connection] = connections.all(initialized_only=True)
-    return {c: (c.tenant, c.include_public_schema) for c in opened if hasattr(c, "set_tenant")}
+    return {
+        connection: (connection.tenant, connection.include_public_schema)
+        for connection in opened
+        if hasattr(connection, "set_tenant")
+    }

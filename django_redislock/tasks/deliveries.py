@@ -2,7 +2,8 @@
 
 Other decorators, and the queue's own hooks, can end a run before our wrapper is reached, and a
 transaction can fail after it has returned. So it is the delivery that answers for the message's
-mark and for sending it again, and the wrapper only tells it what has happened.
+mark, for its run's record and for sending it again. The wrapper, in `runs`, answers for the lock,
+and tells the delivery what has happened.
 """
 
 from __future__ import annotations
@@ -14,19 +15,22 @@ import inspect
 import logging
 import time
 from collections.abc import Iterator
+from typing import NoReturn
 
 from ..decorators.call import LockedFunction
-from ..exceptions import LockLost
+from ..exceptions import LockError, LockLost, LockUnavailable
 from ..leases.lease import Lease, state_of
+from ..names import Args, Kwargs
 from ..utils.clock import monotonic
 from ..utils.context import context_variable
-from .marks import Mark
-from .messages import Args, Kwargs, Message, Note
+from .backlog import PAUSE_IN_OUTAGE
+from .marks import Mark, Run
+from .messages import Message, Note
 from .rules import Rules, rules_of
+from .twins import RunRecord, TwinAtWork, TwinHasSucceeded
 
 logger = logging.getLogger("django_redislock")
 
-PAUSE_IN_OUTAGE = 2.0
 _MOST_LOSSES = 5  # a body that loses its lock every time is itself the cause
 _LONGEST_RETRY = 600  # new requests don't wait for a retry that is further off
 
@@ -43,7 +47,7 @@ def running() -> Delivery | None:
 def _end_at_exit() -> None:
     """A worker that can't store a failure, as in its database's outage, exits with no signal."""
     if delivery := running():
-        delivery.end(failed=True, lock_lost=False)
+        delivery.end(succeeded=False, lock_lost=False)
 
 
 def remove_marks(rules: Rules) -> None:
@@ -58,14 +62,17 @@ class Delivery:
         self.message = message
         self.rules = rules_of(message.task.function)
         self.ended = False
-        self.note = note = message.note  # what a message that follows this one will carry
-        if note.message != message.key:  # it may be about another task, or other arguments
-            self.note = note._replace(mark="", names=(), message=message.key)
-        self._mark_may_stand = bool(note.mark)
+        self.note = _trusted_part(message)  # what a message that follows this one will carry
+        self._mark_may_stand = bool(message.note.mark)
         self._has_successor = False  # a message is queued that carries on its work
+        self._has_twin = self.note.spare
+        self._record: RunRecord | None = None
+        if self.rules and self.note.run:
+            self._record = RunRecord(self.note.mark, self.note.run, message.task.name, self.rules)
         self._calls: list[LockedFunction] = []
-        self._lease: Lease | None = None
-        self._retry_mark: tuple[Mark, float] | None = None
+        self._lease: Lease | None = None  # once the body has started
+        self._retry_mark: Mark | None = None  # while Celery publishes a retry
+        self._retry_starts_in = 0.0
         self._outer: Delivery | None = None
 
     def begin(self) -> None:
@@ -74,15 +81,17 @@ class Delivery:
         if self.rules:
             _in_any_thread.add(self)
 
-    def end(self, failed: bool, lock_lost: bool) -> None:
+    def end(self, succeeded: bool, lock_lost: bool) -> None:
         self.ended = True
         _running.set(self._outer)
         _in_any_thread.discard(self)
         if self._retry_mark:  # its publish has failed
-            self._retry_mark[0].let_go()
-        if failed and lock_lost and self.run_again():
-            return
-        if failed or not self._has_successor:
+            self._retry_mark.let_go()
+        if lock_lost:
+            self.run_again()
+        if self._record:
+            self._record.end(succeeded and not self._has_successor)
+        if not self._has_successor:
             self.remove_mark()
 
     def remove_mark(self) -> None:
@@ -107,49 +116,90 @@ class Delivery:
 
     def due_in(self) -> float:
         """How long later requests have postponed this run for."""
-        message, rules = self.message, self.rules
-        if not (rules and rules.max_delay and self._mark_may_stand and not message.retry):
-            return 0
-        return self._mark(message.note.mark, rules).due_in()
+        rules = self.rules
+        may_be_postponed = self._mark_may_stand and not self.message.retry
+        if rules and rules.max_delay and may_be_postponed:
+            return self._mark(self.message.note.mark, rules).due_in()
+        return 0
 
     def start_body(self, lease: Lease) -> None:
-        """Raises `LockUnavailable` if the mark may still be there."""
+        """Raises if the mark may still be there, or if a twin has started first."""
         message = self.message
         if self.rules and self._mark_may_stand:
-            self._mark(message.note.mark, self.rules).remove()
-        self._mark_may_stand, self._lease = False, lease
+            try:
+                self._mark(message.note.mark, self.rules).remove(before=self._come_before_twins)
+            except TwinHasSucceeded:
+                self._mark_may_stand = False  # any mark that stands is that of a later run
+                raise
+        self._mark_may_stand = False
+        self._lease = lease
+        self.note = self.note.on_its_own()
         if message.is_queued:  # the body may change them, and they may have to be sent again
-            message.args, message.kwargs = copy.deepcopy((message.args, message.kwargs))
+            message.args = copy.deepcopy(message.args)
+            message.kwargs = copy.deepcopy(message.kwargs)
+
+    def _come_before_twins(self, marked: Run) -> None:
+        """Most runs have no spare, and their own mark says so. They need no record."""
+        if not self._record:
+            return
+        is_own_mark = marked.id == self.note.run
+        if self.note.spare or (is_own_mark and marked.spares):
+            self._record.begin()
+        elif not is_own_mark:
+            self._record.raise_if_twin_has_started()
 
     # Coming back.
 
     def send_again(self, pause: float, after_loss: bool = False) -> bool:
         """False if the queue refuses. This worker then has the only copy, and must keep it."""
-        message, note = self.message, self.note
-        note = note._replace(returns=note.returns + 1, losses=note.losses + after_loss)
+        note = self.note._replace(returns=self.note.returns + 1)
+        if after_loss:
+            note = note._replace(losses=note.losses + 1)
         try:
             if self.rules and note.mark:
-                mark = self._mark(note.mark, self.rules)
-                mark.publish_again(lambda: message.send_again(note, pause), pause)
+                note = self._send_under_mark(note, pause, self._mark(note.mark, self.rules))
             else:
-                message.send_again(note, pause)
+                self.message.send_again(note, pause)
         except LockLost:  # an enclosing lock's guard, which would refuse each further try too
             raise
         except Exception as error:
-            name = message.task.name
+            name = self.message.task.name
             logger.warning("Task %s waits, since it can't be sent again: %r", name, error)
             return False
         self._followed_by(note)
         return True
 
+    def _send_under_mark(self, note: Note, pause: float, mark: Mark) -> Note:
+        """Returns the note that was sent."""
+        try:
+            marked = mark.take_to_come_back(pause, note.run)
+            if marked.id == note.run:
+                self._has_twin |= marked.spares > 0
+            elif self._twin_has_started():  # this message may step aside, so it gets no mark
+                self._has_twin = True
+                mark.let_go()
+            elif mark.is_taken:  # later requests will depend on it, so it must run
+                note = note.on_its_own()
+            self.message.send_again(note, pause)
+            mark.queued_for(pause)
+        finally:
+            mark.let_go()
+        return note
+
+    def _twin_has_started(self) -> bool:
+        if self._record and self.note.run:
+            with contextlib.suppress(LockUnavailable):
+                return self._record.exists()
+        return False
+
+    def step_aside(self, reason: LockError | None, pause: float) -> NoReturn:
+        """Tell the worker that this run has been sent again."""
+        has_twin = self._has_twin or isinstance(reason, TwinAtWork)
+        self.message.step_aside(reason, pause, has_twin=has_twin)
+
     def run_again(self) -> bool:
         """After `LockLost`. False if that is to stand as the run's end."""
-        if not (self.rules and self.message.is_queued and self._lease and self._lease.lost):
-            return False
-        max_hold = self.rules.options.max_hold
-        held_for = monotonic() - state_of(self._lease).holds[0].ticket.granted_at
-        overran = max_hold and held_for > 0.9 * max_hold  # as it would again
-        if overran or self._has_successor or self.note.losses >= _MOST_LOSSES:
+        if not (self.rules and self._deserves_another_run(self.rules)):
             return False
         logger.warning("Task %s has lost its lock, and is queued again.", self.message.task.name)
         give_up_at = monotonic() + self.rules.expires
@@ -160,31 +210,51 @@ class Delivery:
             time.sleep(PAUSE_IN_OUTAGE)
         return True
 
+    def _deserves_another_run(self, rules: Rules) -> bool:
+        if not (self._lease and self._lease.lost):  # the error was about another lock
+            return False
+        if self._has_successor or not self.message.can_come_back:
+            return False
+        max_hold = rules.options.max_hold
+        held_for = monotonic() - state_of(self._lease).holds[0].ticket.granted_at
+        would_overrun_again = max_hold is not None and held_for > 0.9 * max_hold
+        return not would_overrun_again and self.note.losses < _MOST_LOSSES
+
     # The task's own retry, which Celery publishes.
 
     def is_call(self, task: str, args: Args, kwargs: Kwargs) -> bool:
         message = self.message
-        return (task, list(args), kwargs) == (message.task.name, list(message.args), message.kwargs)
+        is_same_task = task == message.task.name
+        return is_same_task and list(args) == list(message.args) and kwargs == message.kwargs
 
     def before_retry(self, starts_in: float) -> None:
         if self.rules and starts_in <= _LONGEST_RETRY:
-            mark = Mark(self.note.mark, self.message.task.name, self.rules, self.message.id)
-            self._retry_mark = mark, max(starts_in, 0)
-            mark.take()
+            task = self.message.task.name
+            self._retry_mark = Mark(self.note.mark, task, self.rules, retry=self.message.id)
+            self._retry_starts_in = max(starts_in, 0)
+            self._retry_mark.take()
 
     def after_retry(self) -> None:
-        if self._retry_mark:
-            (mark, starts_in), self._retry_mark = self._retry_mark, None
-            mark.queued_for(starts_in)
+        if mark := self._retry_mark:
+            self._retry_mark = None
+            mark.queued_for(self._retry_starts_in)
             mark.let_go()
             self._followed_by(self.note)
 
     def _followed_by(self, note: Note) -> None:
-        """The next message answers for its mark, unless a rollback takes that message back."""
+        """From now on, the next message answers for the mark."""
         if note.mark != self.message.note.mark:
             self.remove_mark()
         self.message.note = note
-        self._has_successor, self._mark_may_stand = True, bool(note.mark)
+        self._has_successor = True
+        self._mark_may_stand = bool(note.mark)
 
     def _mark(self, name: str, rules: Rules) -> Mark:
-        return Mark(name, self.message.task.name, rules, self.message.retry)
+        return Mark(name, self.message.task.name, rules, retry=self.message.retry)
+
+
+def _trusted_part(message: Message) -> Note:
+    note = message.note
+    if note.message != message.key:  # a copy, which may be about another task or other arguments
+        return note.on_its_own()._replace(mark="", names=(), message=message.key)
+    return note.on_its_own() if message.is_broadcast else note

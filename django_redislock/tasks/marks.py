@@ -1,7 +1,7 @@
 """The mark that says that a task's run is queued, and has not started.
 
 A request is dropped on the strength of a mark, so a wrong one loses work, while a missing one
-only costs a run. Three rules keep a mark from being wrong:
+only costs a run. Four rules keep a mark from being wrong:
 
 - Its sender holds it while it publishes, and hands it over once the queue has the message.
   Only a mark in transit counts, so a publish that fails or is killed misleads nobody.
@@ -9,108 +9,112 @@ only costs a run. Three rules keep a mark from being wrong:
   ends without the body.
 - It doesn't count once the backend has forgotten. What a snapshot, a replica or its sender has
   brought back may have been removed since.
+- A request that finds its run late sends a spare message, as `twins` explains.
 
-A mark lasts until `expires` after the latest time at which its run is due, so its expiry tells
-that time. With `max_delay`, each request hands the mark over anew and keeps its expiry. The run
-is then due `delay` after the last hand-over, unless the latest time comes first. Both are
-measured by the backend's clock.
+A mark stores no time. It lasts until `expires` after the latest time at which its run is due, so
+its expiry tells that time. With `max_delay`, each request hands the mark over anew and keeps its
+expiry. The run is then due `delay` after the last hand-over, unless the latest time comes first.
+Both are measured by the backend's clock.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
-import json
 import logging
 import os
-import sys
+import re
 import time
+import uuid
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from django.db import connections
-
-from ..backends import get_backend
 from ..contract.info import HolderInfo
-from ..contract.messages import EXCLUSIVE, Terms
-from ..core.hold import Hold
-from ..core.ports import BLOCKING, run_blocking
-from ..core.process import keeper_of
-from ..core.ticket import ENDED
 from ..exceptions import LockBusy, LockLost, LockUnavailable
 from ..leases.labels import is_mark, is_retrys_mark, label_for_mark
-from ..leases.options import Options
-from ..leases.state import LeaseState
-from ..names import Names
-from ..orm.transaction import SUCCEEDED
 from ..utils.clock import monotonic
 from ..utils.threads import start_daemon
+from .claims import Claim
 from .rules import Rules
 
 logger = logging.getLogger("django_redislock")
 
 T = TypeVar("T")
 
-_TTL = 5.0  # while its sender publishes
+LATE_AFTER = 15.0  # and twice as long after each spare, so that a deep queue gets few of them
 _PUBLISH_TAKES = 2.0  # another sender that needs longer is not waited for
+_FIRST_PAUSE = 0.004
 _LONGEST_PAUSE = 0.1
 _PAUSE_IN_OUTAGE = 1.0
-_PROOF = "queued"  # no token has it, so resume() can't take a mark
-_PLAIN = Options()
 _STEP = 0.05  # a burst postpones its run at most once in this time, and by this much more
 _SAME_TIME = 1.0  # two runs that are scheduled this close together are one
+_LONGEST_TASK_NAME = 120  # in a label, which must keep its ending
+_RUN_IN_LABEL = re.compile(r"\[([0-9a-f-]{36})\](?:, sent (\d+) times)?$")
 
 
-def mark_name(names: Names, prefix: str, task: str) -> str:
-    """`names` are as stored, and `prefix` is their namespace.
+class Run(NamedTuple):
+    """The run that a mark stands for, as its label tells it. Not every mark names one."""
 
-    Tasks and tenants that share a lock have a mark each, since none does another's work.
-    """
-    name = names[0]
-    if len(names) > 1:
-        name += "+" + hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
-    schema = "" if prefix else _tenants_schema()
-    return f"{name}#queued:{task}@{schema}" if schema else f"{name}#queued:{task}"
+    id: str = ""
+    spares: int = 0
 
+    @classmethod
+    def new(cls) -> Run:
+        return cls(str(uuid.uuid4()))
 
-def _tenants_schema() -> str:
-    """The current schema of django-tenants, unless that is the public one."""
-    if not (utils := sys.modules.get("django_tenants.utils")):
-        return ""
-    schema = getattr(connections[utils.get_tenant_database_alias()], "schema_name", "")
-    return "" if schema == utils.get_public_schema_name() else schema
+    @classmethod
+    def of(cls, mark: HolderInfo | None) -> Run:
+        if not mark or mark.restored:
+            return cls()
+        if match := _RUN_IN_LABEL.search(mark.label or ""):
+            return cls(match[1], spares=int(match[2] or 1) - 1)
+        return cls()
+
+    def label(self, task: str) -> str:
+        label = f"{label_for_mark(task[:_LONGEST_TASK_NAME])}[{self.id}]"
+        return f"{label}, sent {self.spares + 1} times" if self.spares else label
 
 
 class Mark:
-    """For one caller. It reports no grant, so it sends no signal and counts in no metric.
-
-    `retry` is the id of the caller's message, if that is one of Celery's retries.
-    """
+    """For one caller. `retry` is the id of its message, if that is one of Celery's retries."""
 
     def __init__(self, name: str, task: str, rules: Rules, retry: str = "") -> None:
         self.name = name
+        self._task = task
         self._rules = rules
-        self._terms = Terms(EXCLUSIVE, _TTL, label_for_mark(task, retry))
-        self._backend = get_backend(rules.options.using)
-        self._lease: LeaseState | None = None  # of the latest try
-        self._replaced: HolderInfo | None = None
+        self._plain_label = label_for_mark(task, retry)  # for a mark that names no run
+        self._claim = Claim(name, rules.options.using)
         self._asked_at = 0.0
 
     # The sender's side.
 
-    def publish_once(self, publish: Callable[[], T]) -> T | None:
-        """Publish a run that is due after the task's delay, unless one is queued."""
+    def publish_once(self, publish: Callable[[Run], T]) -> T | None:
+        """Publish a run that is due after the task's delay, unless one is queued and on time."""
         rules = self._rules
+        new_run = Run.new()
+
+        def will_do(mark: HolderInfo) -> bool:
+            return _counts(mark) and not self._is_late(mark) and not self._is_too_soon(mark)
+
+        def run_after(mark: HolderInfo | None) -> Run:
+            if not (mark and _counts(mark)):
+                return new_run
+            queued = Run.of(mark)
+            spares = queued.spares + 1 if self._is_late(mark) else queued.spares
+            return Run(queued.id or new_run.id, spares)
+
         try:
-            if self._take_unless(lambda mark: _counts(mark) and not self._is_too_soon(mark)):
+            found = self._take_unless(will_do, lambda mark: run_after(mark).label(self._task))
+            if found and not self._claim.is_taken:
                 return None
-            if self._replaced and _counts(self._replaced):  # the queued run is only postponed
-                self._hand_over((self._replaced.expires_in or 0) - (monotonic() - self._asked_at))
+            if found and _counts(found) and not self._is_late(found):  # it is only postponed
+                since_then = monotonic() - self._asked_at
+                self._claim.hand_over_at_end((found.expires_in or 0) - since_then)
                 return None
-            result = publish()
-            self.queued_for(rules.max_delay or rules.delay)
+            run = run_after(found)
+            result = publish(run)
+            self.queued_for(0 if run.spares else rules.max_delay or rules.delay)
             return result
         finally:
             self.let_go()
@@ -124,10 +128,12 @@ class Mark:
         def will_do(mark: HolderInfo) -> bool:
             due_in = self._latest_start(mark)
             was_to_wait = due_in + (mark.renewed_ago or 0)
-            return _counts(mark) and due_in - _SAME_TIME <= starts_in <= was_to_wait + _SAME_TIME
+            fits = due_in - _SAME_TIME <= starts_in <= was_to_wait + _SAME_TIME
+            return _counts(mark) and fits and due_in > -LATE_AFTER
 
         try:
-            if self._take_unless(will_do):
+            found = self._take_unless(will_do)
+            if found and not self._claim.is_taken:
                 return None
             result = publish()
             self.queued_for(starts_in)
@@ -137,40 +143,32 @@ class Mark:
 
     # The worker's side.
 
-    def publish_again(self, publish: Callable[[], object], pause: float) -> None:
-        """For a run that comes back. Were its mark to lapse, runs would pile up behind it."""
-
-        def will_do(mark: HolderInfo) -> bool:
-            lasts = self._latest_start(mark) >= pause - _STEP
-            return _counts(mark) and (lasts or self._is_another_retrys(mark))
-
-        try:
-            self._take_unless(will_do)
-            publish()
-            self.queued_for(pause)
-        finally:
-            self.let_go()
-
     def due_in(self) -> float:
         """How long later requests have postponed the run for."""
-        locks = self._backend.inspect([self.name])
+        locks = self._claim.backend.inspect([self.name])
         mark = next((one for lock in locks for one in lock.holders if is_mark(one)), None)
         if not mark or is_retrys_mark(mark):
             return 0
-        if not mark.in_transit:  # a sender is postponing it just now
-            return _STEP if (mark.held_for or 0) < _PUBLISH_TAKES else 0
+        if not mark.in_transit:
+            is_being_postponed = (mark.held_for or 0) < _PUBLISH_TAKES
+            return _STEP if is_being_postponed else 0
         return self._due_in(mark)
 
-    def remove(self) -> None:
+    def remove(self, before: Callable[[Run], None] = lambda run: None) -> None:
         """Raises `LockUnavailable` if it may still be there.
 
+        `before` is told the run of each mark that is about to go, and may raise to leave it.
         A retry that is waiting keeps its mark, or each failing run would let one more queue.
         """
         try:
-            # Not inspect(), which would not wait for a sender that is putting its mark back.
-            while (mark := self._ask()) and not self._is_another_retrys(mark):
-                if self._backend.force_release(self.name, mark.id):
-                    break  # else a sender has just replaced it
+            while True:
+                # Not inspect(), which would not wait for a sender that is putting its mark back.
+                mark = self._ask(self._plain_label)
+                before(Run.of(mark))
+                if not mark or self._is_another_retrys(mark):
+                    return
+                if self._claim.backend.force_release(self.name, mark.id):
+                    return  # else a sender has just replaced it
         finally:
             self.let_go()
 
@@ -180,71 +178,104 @@ class Mark:
             self.remove()
         except LockUnavailable as error:
             logger.warning("%r can't be removed for now, and will be later: %s", self.name, error)
-            _remover(os.getpid()).put((self, monotonic() + self._rules.expires))
+            give_up_at = monotonic() + self._rules.expires
+            _remover(os.getpid()).put((self, give_up_at))
 
-    # The steps of a publish, for one that Celery makes.
+    # The steps of a worker's publish: take the mark, publish, `queued_for()` and `let_go()`.
 
     def take(self) -> None:
+        """For one of Celery's retries."""
         self._take_unless(lambda mark: False)
 
+    def take_to_come_back(self, pause: float, run_id: str) -> Run:
+        """Unless the mark lasts long enough. Were it to lapse, runs would pile up behind it.
+
+        Returns the run of the mark that was there. Ours goes on naming it if it is the caller's.
+        """
+
+        def will_do(mark: HolderInfo) -> bool:
+            lasts = self._latest_start(mark) >= pause - _STEP
+            return _counts(mark) and (lasts or self._is_another_retrys(mark))
+
+        def label_after(mark: HolderInfo | None) -> str:
+            run = Run.of(mark)
+            return run.label(self._task) if run_id and run.id == run_id else self._plain_label
+
+        return Run.of(self._take_unless(will_do, label_after))
+
+    @property
+    def is_taken(self) -> bool:
+        return self._claim.is_taken
+
     def queued_for(self, latest_start: float) -> None:
-        self._hand_over(latest_start + self._rules.expires)
+        self._claim.hand_over_at_end(latest_start + self._rules.expires)
 
     def let_go(self) -> None:
         """Hand it over if its run is queued, and else free it."""
-        lease, self._lease = self._lease, None
-        if lease and lease.holds[0].ticket.state != ENDED:  # as after a try that was turned away
-            try:
-                run_blocking(lease.end(SUCCEEDED, BLOCKING))
-            finally:
-                lease.holds[0].forget()  # so that a sender's memory doesn't grow with its marks
+        self._claim.let_go()
 
-    def _take_unless(self, will_do: Callable[[HolderInfo], bool]) -> bool:
-        """Returns whether the mark that is there will do. If not, ours replaces it if it can."""
-        give_up_at, pause = monotonic() + 2 * _PUBLISH_TAKES, 0.002
+    def _take_unless(
+        self,
+        will_do: Callable[[HolderInfo], bool],
+        label_after: Callable[[HolderInfo | None], str] | None = None,
+    ) -> HolderInfo | None:
+        """Returns the mark that will do, or that ours has replaced.
+
+        None says that there was no mark, or that ours can't be set.
+        """
+        label_after = label_after or (lambda mark: self._plain_label)
+        give_up_at = monotonic() + 2 * _PUBLISH_TAKES
+        pause = _FIRST_PAUSE
         try:
-            while (mark := self._ask()) and not will_do(mark):
+            while mark := self._ask(label_after(None)):
+                if will_do(mark):
+                    return mark
                 if monotonic() > give_up_at:
-                    return False
+                    break
                 if mark.in_transit:
                     with contextlib.suppress(LockLost, LockBusy):  # someone was quicker
-                        self._take(mark)  # in one step, so that no request comes between
-                        self._replaced = mark
-                        return False
+                        # In one step, so that no request comes between.
+                        self._claim.take(label_after(mark), replacing=mark.id)
+                        return mark
                 elif (mark.held_for or 0) > _PUBLISH_TAKES:
-                    self._backend.force_release(self.name, mark.id)
+                    self._claim.backend.force_release(self.name, mark.id)
                 else:
-                    time.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
+                    time.sleep(pause)
+                    pause = min(pause * 2, _LONGEST_PAUSE)
         except LockUnavailable as error:
             logger.warning("%r can't be set, so the task may run once more: %s", self.name, error)
-            return False
-        return mark is not None
+        return None
 
-    def _ask(self) -> HolderInfo | None:
+    def _ask(self, label: str) -> HolderInfo | None:
         """Take the name if it is free. Returns the mark that is there instead, if it is one."""
         self._asked_at = monotonic()
         try:
-            self._take()
+            self._claim.take(label)
         except LockBusy as busy:
-            return busy.holder if busy.holder and is_mark(busy.holder) else None
+            if busy.holder and is_mark(busy.holder):
+                return busy.holder
         return None
 
-    def _take(self, replacing: HolderInfo | None = None) -> None:
-        self.let_go()
-        hold = Hold(keeper_of(self._backend), self.name, self._terms)
-        self._lease = LeaseState([hold], _PLAIN)
-        adopts = [(replacing.id, _PROOF)] if replacing else ()
-        run_blocking(self._lease.take(monotonic(), BLOCKING, adopts))
-
-    def _hand_over(self, within: float) -> None:
-        if self._lease:
-            self._lease.hand_over_at_end(within, _PROOF)
+    # What a mark's times say.
 
     def _latest_start(self, mark: HolderInfo) -> float:
         return (mark.expires_in or 0) - self._rules.expires
 
     def _due_in(self, mark: HolderInfo) -> float:
-        return min(self._rules.delay + _STEP - (mark.renewed_ago or 0), self._latest_start(mark))
+        after_last_request = self._rules.delay + _STEP - (mark.renewed_ago or 0)
+        return min(after_last_request, self._latest_start(mark))
+
+    def _is_late(self, mark: HolderInfo) -> bool:
+        rules = self._rules
+        spares = Run.of(mark).spares
+        if -self._latest_start(mark) > LATE_AFTER * 2.0**spares:
+            return True
+        if spares or not rules.max_delay or is_retrys_mark(mark):
+            return False
+        # Requests that each find it overdue would else postpone a stuck run until `max_delay`.
+        is_overdue = self._due_in(mark) < -_SAME_TIME
+        since_first_request = rules.max_delay - self._latest_start(mark)
+        return is_overdue and since_first_request > rules.delay + LATE_AFTER
 
     def _is_too_soon(self, mark: HolderInfo) -> bool:
         """Whether a request that is made now must postpone the mark's run."""
@@ -253,7 +284,7 @@ class Mark:
         return self._due_in(mark) < min(self._rules.delay, self._latest_start(mark))
 
     def _is_another_retrys(self, mark: HolderInfo) -> bool:
-        return is_retrys_mark(mark) and mark.label != self._terms.label
+        return is_retrys_mark(mark) and mark.label != self._plain_label
 
 
 def _counts(mark: HolderInfo) -> bool:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 from ..exceptions import LockError
-from ..names import Names
-
-Args = Sequence[Any]
-Kwargs = Mapping[str, Any]
+from ..names import Args, Kwargs, Names
 
 # The header of a Celery message. Django's tasks have none, so there it is a keyword argument.
 NOTE = "_redislock"
@@ -24,19 +22,27 @@ class Note(NamedTuple):
     mark: str = ""
     prefix: str | None = None  # the sender's namespace. None leaves it to the worker.
     names: Names = ()  # without the prefix. If there are none, the worker makes them.
-    message: str = ""  # the key of the message for which `mark` and `names` hold
+    message: str = ""  # the key of the message for which `mark`, `names` and `run` hold
+    run: str = ""  # the id that a message shares with its spares
+    spare: bool = False  # it was sent because an earlier message for its run was late
     returns: int = 0  # how often the run has come back
     losses: int = 0  # how many of those were for a lost lock
 
     @classmethod
     def read(cls, fields: Mapping[str, Any] | None) -> Note:
         known = {name: value for name, value in (fields or {}).items() if name in cls._fields}
-        return cls(**{**known, "names": tuple(known.get("names", ()))})
+        known["names"] = tuple(known.get("names", ()))
+        return cls(**known)
 
     def write(self) -> dict[str, Any]:
-        fits = sum(map(len, self.names)) <= _LONGEST_NAMES
-        fields = {**self._asdict(), "names": list(self.names) if fits else []}
+        fields = self._asdict()
+        names_fit = sum(map(len, self.names)) <= _LONGEST_NAMES
+        fields["names"] = list(self.names) if names_fit else []
         return {name: value for name, value in fields.items() if value or name == "prefix"}
+
+    def on_its_own(self) -> Note:
+        """For a message whose work no other message can do."""
+        return self._replace(run="", spare=False)
 
 
 class Task(ABC):
@@ -51,6 +57,10 @@ class Task(ABC):
     @abstractmethod
     def starts_in(self) -> float:
         """Seconds until the time that the sender has asked for, if it has."""
+
+    @abstractmethod
+    def chosen_options(self) -> Kwargs:
+        """What else the sender has chosen for this call, such as its queue."""
 
     @abstractmethod
     def serialised(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -68,14 +78,28 @@ class Message(ABC):
     args: Args
     kwargs: Kwargs
     note: Note
-    is_queued: bool  # False if it runs in its sender, where it can't come back
     id: str
+    is_queued: bool  # False if it runs in its sender, which is told of a busy lock
+    is_broadcast: bool = False  # other queues have a copy, and would get another if it came back
+    time_limit: float = math.inf
     retry: str = ""  # its id, if it is one of Celery's retries
     key: str = ""  # tells it from other messages that may have been given a copy of its note
+
+    @property
+    def can_come_back(self) -> bool:
+        return self.is_queued and not self.is_broadcast
 
     @abstractmethod
     def send_again(self, note: Note, delay: float) -> None:
         """Queue the same message, with all its options."""
 
-    def step_aside(self, reason: LockError | None, delay: float) -> None:  # noqa: B027
-        """Tell the worker that this run has been sent again."""
+    @abstractmethod
+    def step_aside(self, reason: LockError | None, delay: float, has_twin: bool) -> NoReturn:
+        """End this delivery without a success, since the message has been sent again.
+
+        A twin is another message for the same run, which may have the same result.
+        """
+
+    @abstractmethod
+    def leave_to_twin(self) -> None:
+        """End this delivery, since a twin has done its work."""

@@ -5,20 +5,23 @@ from __future__ import annotations
 import sys
 
 from ..exceptions import InvalidLock
+from ..names import Args, Kwargs
 from . import django
 from .messages import Task
 
 
-def adapt(task: object) -> Task:
-    if "celery" in sys.modules and isinstance(task, sys.modules["celery"].Task):
-        from .celery import CeleryTask
+def adapt(task: object, args: Args, kwargs: Kwargs) -> tuple[Task, Args, Kwargs]:
+    """The task, and all the arguments of this call of it."""
+    if "celery" in sys.modules:
+        from . import celery
 
-        return CeleryTask(task)
+        if call := celery.adapt(task, args, kwargs):
+            return call
     if package := django.package_of(task):
-        return django.DjangoTask(task, package)
+        return django.DjangoTask(task, package), args, kwargs
     raise InvalidLock(
-        f"enqueue_once() takes a task of Celery or django.tasks, not a {type(task).__name__}. "
-        "Write enqueue_once(task, *args, **kwargs)."
+        "enqueue_once() takes a task of Celery or django.tasks, or a Celery signature, "
+        f"not a {type(task).__name__}. Write enqueue_once(task, *args, **kwargs)."
     )
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from ..backends import get_backend
 from ..exceptions import InvalidLock
-from ..names import in_namespace
+from ..names import Args, Kwargs, in_namespace
 from ..orm.transaction import transactions_in_this_thread
 from .commits import CallersContext, after_commit
-from .marks import Mark, mark_name
-from .messages import Args, Kwargs, Note, Task
+from .marks import Mark, Run
+from .merging import mark_name, variant_of
+from .messages import Note, Task
 from .rules import rules_of
 
 
@@ -19,26 +19,33 @@ class RunRequest:
     """All that it depends on is read at the call, while a transaction can still roll back."""
 
     def __init__(self, task: Task, args: Args, kwargs: Kwargs) -> None:
-        if not (rules := rules_of(task.function)):
+        rules = rules_of(task.function)
+        if not rules:
             raise InvalidLock(
                 f"Task {task.name} has no @unique(...) below its task decorator, so enqueue_once() "
                 "has no name for its runs. A decorator between the two must use functools.wraps."
             )
-        if rules.delay and not (task.can_defer or task.runs_in_caller):
+        can_delay = task.can_defer or task.runs_in_caller
+        if rules.delay and not can_delay:
             raise InvalidLock(
                 f"Task {task.name} has a delay, and its backend can't defer a task. "
                 "Leave delay out, or use a backend with supports_defer."
             )
-        self._task, self._rules, self._args, self._kwargs = task, rules, args, kwargs
+        self._task = task
+        self._rules = rules
+        self._args = args
+        self._kwargs = kwargs
         self._config = get_backend(rules.options.using).config
         all_args = (*task.implicit_args, *args)
-        rules.signature.bind(*all_args, **kwargs)
+        unnamed = rules.unnamed_arguments(all_args, kwargs, implicit=len(task.implicit_args))
+        self._variant = variant_of(unnamed, task.chosen_options())
         self._names = rules.names(all_args, kwargs)
 
     def make(self) -> Any:
         """Returns the queue's result if a message was sent now."""
         note = self._note()
-        if not (transactions := transactions_in_this_thread()):
+        transactions = transactions_in_this_thread()
+        if not transactions:
             return self._send(note)
         self._args, self._kwargs = self._task.serialised(self._args, self._kwargs)
         context = CallersContext()
@@ -55,16 +62,22 @@ class RunRequest:
         Beat has no tenant, while a worker may find one in the entry's headers or arguments. So
         the worker decides the namespace, and calls a callable key again.
         """
-        if not (is_apart or self._config.namespace):
+        has_namespace = self._config.namespace is not None
+        if not (is_apart or has_namespace):
             return self._send(self._note())
-        mark = f"{mark_name(self._names, '', self._task.name)}@beat:{entry}"
-        names = () if self._rules.has_callable_key else self._names
-        return self._send(Note(mark, None if self._config.namespace else "", names))
+        shared_mark = mark_name(self._names, "", self._task.name, self._variant)
+        note = Note(
+            mark=f"{shared_mark}@beat:{entry}",
+            prefix=None if has_namespace else "",
+            names=() if self._rules.has_callable_key else self._names,
+        )
+        return self._send(note)
 
     def _note(self) -> Note:
         stored = in_namespace(self._names, self._config)
         prefix = stored[0].removesuffix(self._names[0])
-        return Note(mark_name(stored, prefix, self._task.name), prefix, self._names)
+        mark = mark_name(stored, prefix, self._task.name, self._variant)
+        return Note(mark=mark, prefix=prefix, names=self._names)
 
     def _check_tenant(self, at_the_call: Note) -> None:
         try:
@@ -80,12 +93,22 @@ class RunRequest:
         ) from cause
 
     def _send(self, note: Note) -> Any:
-        task, rules = self._task, self._rules
-        send = functools.partial(task.send, self._args, self._kwargs, delay=rules.delay)
+        task = self._task
         if task.runs_in_caller:  # it is never queued
-            return send(note._replace(mark=""))
-        if (starts_in := task.starts_in()) <= rules.delay:
-            return Mark(note.mark, task.name, rules).publish_once(lambda: send(note))
+            return self._publish(note._replace(mark=""))
+        starts_in = task.starts_in()
+        if starts_in <= self._rules.delay:
+            mark = Mark(note.mark, task.name, self._rules)
+            return mark.publish_once(lambda run: self._publish(_for_run(note, run)))
         # A run for now and a run for later can't stand in for each other.
-        note = note._replace(mark=f"{note.mark}@later")
-        return Mark(note.mark, task.name, rules).publish_for(lambda: send(note), starts_in)
+        later = note._replace(mark=f"{note.mark}@later")
+        mark = Mark(later.mark, task.name, self._rules)
+        return mark.publish_for(lambda: self._publish(later), starts_in)
+
+    def _publish(self, note: Note) -> Any:
+        delay = 0 if note.spare else self._rules.delay  # a spare's run is overdue
+        return self._task.send(self._args, self._kwargs, note, delay)
+
+
+def _for_run(note: Note, run: Run) -> Note:
+    return note._replace(run=run.id, spare=run.spares > 0)

@@ -1,4 +1,8 @@
-"""The worker's side: a run takes its lock, or else comes back later."""
+"""The worker's side: a run takes its lock, or else comes back later.
+
+Each class here is a call of a decorated function that may be a task's. If it is, `deliveries` has
+a `Delivery` for it, which sends the message again. If not, it acts as any locked call does.
+"""
 
 from __future__ import annotations
 
@@ -7,34 +11,107 @@ from typing import Any
 
 from ..backends import get_backend
 from ..core.ports import ASYNC, BLOCKING, Port, run_blocking
-from ..decorators.call import Args, Call, LockedFunction
+from ..decorators.call import Call, LockedFunction
+from ..decorators.decorator import wrap
 from ..exceptions import LockBusy, LockError, LockLost, LockUnavailable
-from ..leases.acquire import acquire, give_back
+from ..leases.acquire import LeaseRequest, withdraw
+from ..leases.labels import current_task
 from ..leases.lease import Lease
 from ..leases.scope import Scope
-from ..names import Names, check_names, in_namespace
+from ..names import Args, Names, check_names, in_namespace
 from ..orm.transaction import transactions_in_this_thread
 from . import deliveries
-from .deliveries import PAUSE_IN_OUTAGE, Delivery
-from .marks import Mark, mark_name
+from .backlog import LONGEST_PAUSE, PAUSE_IN_OUTAGE, patience_for, pause_after, take_place_in_line
+from .deliveries import Delivery
+from .marks import Mark
+from .merging import mark_name, variant_of
 from .messages import NOTE, Note
-from .rules import Rules
+from .queues import watch_queues
+from .rules import MAY_COME_BACK, Rules
+from .twins import TwinAtWork, TwinHasSucceeded
 
-_SHORTEST_PAUSE = 0.5
-_LONGEST_PAUSE = 30.0
-_GROWTH = 1.1  # so that a pause is about a tenth of the time that the run has waited
+_SHORTEST_PAUSE = 0.5  # that is worth a message
+
+
+def wrap_for_queues(locked: LockedFunction) -> Any:
+    """The wrapper of a function whose message may have to come back, if it is a task."""
+    watch_queues()
+    if isinstance(locked, Rules):
+        wrapper = wrap(locked, UniqueCall)
+    elif locked.options.on_busy == "retry":
+        wrapper = wrap(locked, RetryingCall)
+    else:
+        wrapper = wrap(locked, SkippingCall)
+    setattr(wrapper, MAY_COME_BACK, True)
+    return wrapper
+
+
+async def _come_back(
+    delivery: Delivery, reason: LockError | None, pause: float, port: Port
+) -> None:
+    """End the delivery by raising. If the message must stay here, return after a short pause."""
+    pause = max(pause, _SHORTEST_PAUSE)
+    if delivery.message.can_come_back:
+        if not delivery.message.task.can_defer:
+            await port.alarm().wait(_SHORTEST_PAUSE)
+        if await port.call_in_orm_thread(delivery.send_again, pause):
+            delivery.step_aside(reason, pause)
+    await port.alarm().wait(min(pause, PAUSE_IN_OUTAGE))
+
+
+class SkippingCall(Call):
+    """For `on_busy="skip"` or a callable.
+
+    A broker can deliver a task again while it runs. If the copy skipped, it would store a success,
+    and a chain would go on, before the work was done. So it comes back later.
+    """
+
+    __slots__ = ()
+
+    async def start(self, scope: Scope, port: Port) -> bool:
+        while True:
+            try:
+                return await super().start(scope, port)
+            except TwinAtWork as busy:
+                delivery = deliveries.running()
+                if not delivery:
+                    raise
+                await _come_back(delivery, busy, pause_after(busy, delivery.note.returns), port)
+
+    async def when_busy(self, busy: LockBusy, port: Port) -> None:
+        if await self._is_held_by_twin(busy, port):
+            raise TwinAtWork(str(busy), name=busy.name, holder=busy.holder)
+        await super().when_busy(busy, port)
+
+    async def _is_held_by_twin(self, busy: LockBusy, port: Port) -> bool:
+        """Only under Celery does a label have the task's id. A holder that rests has succeeded."""
+        delivery = deliveries.running()
+        if not (delivery and delivery.is_for(self.locked) and current_task()):
+            return False
+        if not delivery.message.can_come_back:
+            return False
+        holders = [busy.holder] if busy.holder else []
+        is_semaphore = self.locked.options.mode.isdigit()
+        if is_semaphore and busy.name:  # the error names only one of its holders
+            locks = await port.call(get_backend(self.locked.options.using).inspect, [busy.name])
+            holders += [holder for lock in locks for holder in lock.holders]
+        label = self.label()
+        return any(holder.label == label and not holder.resting for holder in holders)
 
 
 class RetryingCall(Call):
-    """For `on_busy="retry"`. Outside a queue's worker, it waits and raises as any call does."""
+    """For `on_busy="retry"`."""
 
     __slots__ = ("_delivery", "_note")
 
     def __init__(self, locked: LockedFunction, args: Args, kwargs: dict[str, Any]) -> None:
         super().__init__(locked, args, kwargs)
-        delivery, note = deliveries.running(), Note.read(kwargs.pop(NOTE, None))
-        self._delivery = delivery if delivery and delivery.is_for(locked) else None
-        self._note = self._delivery.note if self._delivery else note
+        self._note = Note.read(kwargs.pop(NOTE, None))
+        self._delivery: Delivery | None = None
+        delivery = deliveries.running()
+        if delivery and delivery.is_for(locked):
+            self._delivery = delivery
+            self._note = delivery.note
 
     def run(self) -> Any:
         with self._calling():
@@ -45,33 +122,58 @@ class RetryingCall(Call):
             return await super().arun(work)
 
     async def start(self, scope: Scope, port: Port) -> bool:
-        delivery, wait = self._delivery, self.locked.options.wait
+        delivery = self._delivery
         if not (delivery and delivery.message.is_queued):
-            await self._take(wait, scope, port)
+            await self._take(self.locked.options.wait, scope, port)
             return True
         while True:
             reason: LockError | None = None
             try:
-                if (pause := await self._due_in(delivery, port)) <= 0:
-                    await self._take(wait or 0, scope, port)
+                pause = await self._due_in(delivery, port)
+                if pause <= 0:
+                    await self._take_in_turn(delivery, scope, port)
                     return True
-            except (LockBusy, LockUnavailable, LockLost) as error:
-                reason, pause = error, _pause_after(error, delivery.note.returns)
-            if not delivery.message.task.can_defer:
-                await port.alarm().wait(_SHORTEST_PAUSE)
-            if await port.call_in_orm_thread(delivery.send_again, pause):
-                delivery.message.step_aside(reason, pause)
+            except TwinHasSucceeded:
+                delivery.message.leave_to_twin()
                 return False
-            await port.alarm().wait(min(pause, PAUSE_IN_OUTAGE))
+            except (LockBusy, LockUnavailable, LockLost) as error:
+                reason = error
+                pause = pause_after(error, delivery.note.returns)
+            await _come_back(delivery, reason, pause, port)
 
     async def _due_in(self, delivery: Delivery, port: Port) -> float:
         return 0
 
+    async def _take_in_turn(self, delivery: Delivery, scope: Scope, port: Port) -> Lease:
+        """Unless `wait` says otherwise, one task for each name stands in line: see `backlog`."""
+        options = self.locked.options
+        if delivery.message.is_broadcast:  # it can't come back
+            return await self._take(LONGEST_PAUSE, scope, port)
+        if options.wait is not None:
+            return await self._take(options.wait, scope, port)
+        try:
+            return await self._take(0, scope, port)
+        except TwinAtWork:
+            raise
+        except LockBusy as busy:
+            patience = patience_for(busy.holder, delivery.note.returns, delivery.message.time_limit)
+            if not (patience and busy.name):
+                raise
+            place = await port.call(take_place_in_line, busy.name, options.using, self.label())
+            if not place:
+                raise
+        try:
+            return await self._take(patience, scope, port)
+        finally:
+            await port.call(place.let_go)
+
     async def _take(self, wait: float | None, scope: Scope, port: Port) -> Lease:
-        names, locked = await port.call_in_orm_thread(self._stored_names), self.locked
-        return await acquire(
-            names, locked.options, wait, self.label(), locked.key, port, scope, as_stored=True
+        locked = self.locked
+        names = await port.call_in_orm_thread(self._stored_names)
+        request = LeaseRequest(
+            names, locked.options, wait=wait, label=self.label(), key=locked.key, has_namespace=True
         )
+        return await request.acquire(port, scope)
 
     def _stored_names(self) -> Names:
         names = self.locked.names(self.args, self.kwargs)
@@ -91,29 +193,29 @@ class UniqueCall(RetryingCall):
         try:
             return super().run()
         except LockLost as error:
-            if not run_blocking(self._run_again(error, BLOCKING)):
-                raise
+            run_blocking(self._come_back_after_loss(error, BLOCKING))
+            raise
 
     async def arun(self, work: Any = None) -> Any:
         try:
             return await super().arun(work)
         except LockLost as error:
-            if not await self._run_again(error, ASYNC):
-                raise
+            await self._come_back_after_loss(error, ASYNC)
+            raise
 
-    async def _run_again(self, error: LockLost, port: Port) -> bool:
+    async def _come_back_after_loss(self, error: LockLost, port: Port) -> None:
+        """End the delivery by raising, unless the loss is to be raised."""
         # An open transaction must roll back, and could take the message with it.
         # The end of the delivery then sends it.
         transactions = await port.call_in_orm_thread(transactions_in_this_thread)
         if transactions or not self._delivery:
-            return False
-        if sent := await port.call_in_orm_thread(self._delivery.run_again):
-            self._delivery.message.step_aside(error, PAUSE_IN_OUTAGE)
-        return sent
+            return
+        if await port.call_in_orm_thread(self._delivery.run_again):
+            self._delivery.step_aside(error, PAUSE_IN_OUTAGE)
 
     async def _due_in(self, delivery: Delivery, port: Port) -> float:
         due_in = await port.call(delivery.due_in)
-        if 0 < due_in < _SHORTEST_PAUSE:  # not worth a message
+        if 0 < due_in < _SHORTEST_PAUSE:
             await port.alarm().wait(due_in)
             due_in = await port.call(delivery.due_in)
         return due_in
@@ -129,9 +231,7 @@ class UniqueCall(RetryingCall):
             # No sooner, or requests would queue more runs while this one waits for the lock.
             await port.call(self._delivery.start_body, lease)
         except Exception:
-            scope.close()
-            if scope.state:
-                await give_back(scope.state, scope, port)
+            await withdraw(scope, port)
             raise
         return lease
 
@@ -145,17 +245,14 @@ class UniqueCall(RetryingCall):
             stored = check_names([note.prefix + name for name in names])
         if delivery := self._delivery:
             prefix = stored[0].removesuffix(names[0])
-            mark = note.mark or mark_name(stored, prefix, delivery.message.task.name)
+            mark = note.mark or self._mark_name(stored, prefix, delivery)
             delivery.note = delivery.note._replace(mark=mark, prefix=prefix, names=names)
         return stored
 
-
-def _pause_after(error: LockError, returns: int) -> float:
-    """Work that has gone on for long will probably go on for long, and so will a long line."""
-    if not (isinstance(error, LockBusy) and (holder := error.holder)):
-        pause = PAUSE_IN_OUTAGE
-    elif holder.resting:
-        pause = holder.expires_in or 0
-    else:
-        pause = (holder.held_for or 0) / 10
-    return min(max(pause, _SHORTEST_PAUSE * _GROWTH ** min(returns, 100)), _LONGEST_PAUSE)
+    def _mark_name(self, stored: Names, prefix: str, delivery: Delivery) -> str:
+        """For a message that was sent without a mark. Once it comes back, requests can merge."""
+        task = delivery.message.task
+        unnamed = self.locked.unnamed_arguments(
+            self.args, self.kwargs, implicit=len(task.implicit_args)
+        )
+        return mark_name(stored, prefix, task.name, variant_of(unnamed, task.chosen_options()))

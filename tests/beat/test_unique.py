@@ -94,6 +94,6 @@ def test_a_tick_that_may_expire_stands_in_for_no_request(world, queue):
     task = start(world, queue, {"job": {"options": {"expires": 5}}})
     world.run(30, step=5)
     enqueue_once(task)
-    assert [message.get("expires") for message in queue] == [5, None]
+    assert [bool(message["expires"]) for message in queue] == [True, False]
     queue.expire(queue.popleft())
     assert (queue.run_next(), list_locks()) == ("report:daily", [])

@@ -26,7 +26,7 @@ class CannotDefer(DummyBackend):
 
 
 @tasks.task
-@unique("{name}", delay=1)
+@unique("{name}", delay=1, wait=0)
 def gathers(name):
     return work(name)
 
@@ -73,6 +73,18 @@ def settles(row):
 @unique("{row[id]}", ttl=SHORT_TTL)
 def records(row):
     return record(row)
+
+
+@tasks.task
+@unique("{name}", wait=0)
+def divides(name, by):
+    return 6 // by
+
+
+@tasks.task
+@distributed_lock("{name}", on_busy="retry", wait=0)
+def divides_too(name, by):
+    return 6 // by
 
 
 @tasks.task

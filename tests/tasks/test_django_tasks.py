@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from django_redislock import InvalidLock, LockBusy, LockLost, distributed_lock, list_locks
 from django_redislock.tasks import enqueue_once
+from django_redislock.tasks.django import RunPostponed
 from django_redislock.testing import held_elsewhere
 
 from ..app.models import Account
@@ -30,7 +31,8 @@ either_task = pytest.mark.parametrize("task", [reindex, areindex], ids=["sync", 
 
 
 @pytest.fixture(autouse=True)
-def _backends(settings, redislock):
+def _backends(settings, redislock, monkeypatch):
+    monkeypatch.setattr("django_redislock.tasks.backlog.FIRST_PATIENCE", 0)
     settings.TASKS = {
         "default": {"BACKEND": f"{PACKAGE}.backends.immediate.ImmediateBackend"},
         "dummy": {"BACKEND": f"{PACKAGE}.backends.dummy.DummyBackend", "QUEUES": []},
@@ -53,6 +55,13 @@ def run_next(alias, announce=True):
         signals.task_finished.send(None, task_result=result)
 
 
+def postpone_next(alias):
+    """Its result doesn't claim a success, and names the one that follows."""
+    with pytest.raises(RunPostponed) as raised:
+        run_next(alias)
+    assert f"follows as result {queued(alias)[-1].id}." in str(raised.value)
+
+
 def report_failure(result, path):
     error = import_module(f"{PACKAGE}.base").TaskError(exception_class_path=path, traceback="")
     failed = dataclasses.replace(result, status="FAILED", errors=[error])
@@ -62,17 +71,15 @@ def report_failure(result, path):
 @either_task
 def test_a_busy_run_comes_back_by_its_own_backend_queue_and_priority(task):
     task = task.using(backend="dummy", queue_name="search", priority=5)
-    enqueue_once(task, 7)
+    note = enqueue_once(task, 7).kwargs["_redislock"]
     with held_elsewhere("reindex:7"):
         before = timezone.now()
-        assert run_next("dummy") is None
+        postpone_next("dummy")
         enqueue_once(task, pk=7)
     [again] = queued("dummy")
     assert (again.task.queue_name, again.task.priority, again.args) == ("search", 5, [7])
     assert again.task.run_after > before
-    mark = f"reindex:7#queued:{task.module_path}"
-    note = {"mark": mark, "prefix": "", "names": ["reindex:7"], "returns": 1}
-    assert again.kwargs == {"_redislock": note}
+    assert again.kwargs == {"_redislock": {**note, "returns": 1}}
     assert run_next("dummy") == "reindex:7"
     assert list_locks() == []
 
@@ -81,7 +88,7 @@ def test_a_busy_run_comes_back_by_its_own_backend_queue_and_priority(task):
 def test_on_busy_retry_sends_a_task_again(task):
     task.using(backend="dummy").enqueue("acme")
     with held_elsewhere("export:acme"):
-        assert run_next("dummy") is None
+        postpone_next("dummy")
     assert queued("dummy")[0].task.run_after
     assert run_next("dummy") == "export:acme"
 
@@ -104,14 +111,23 @@ def test_a_run_stands_in_only_for_requests_for_its_own_time(hours, sent):
     assert [round((time - now) / timedelta(hours=1), 3) for time in times] == sent
 
 
-def test_a_run_whose_return_is_rolled_back_leaves_no_mark():
+@pytest.mark.django_db(transaction=True)
+def test_a_run_inside_a_transaction_is_sent_again_after_its_rollback():
     enqueue_once(reindex.using(backend="dummy"), 7)
     result = queued("dummy").pop()
     signals.task_started.send(None, task_result=result)
-    with held_elsewhere("reindex:7"):
+    with held_elsewhere("reindex:7"), pytest.raises(RunPostponed), transaction.atomic():
         result.task.call(None, *result.args, **result.kwargs)
-    report_failure(result, "a.B")
-    assert list_locks() == []
+    assert not queued("dummy")
+    report_failure(result, "django_redislock.tasks.django.RunPostponed")
+    assert enqueue_once(reindex.using(backend="dummy"), 7) is None
+    assert run_next("dummy") == "reindex:7"
+
+
+def test_requests_for_another_queue_or_priority_do_not_merge():
+    for options in [{}, {"queue_name": "urgent"}, {"priority": 5}] * 2:
+        enqueue_once(reindex.using(backend="dummy", **options), 7)
+    assert len(queued("dummy")) == 3
 
 
 @pytest.mark.django_db
@@ -134,7 +150,7 @@ def test_a_run_that_loses_an_outer_lock_too_is_sent_again_once_it_may_write(clea
 def test_a_backend_that_cannot_defer_gets_a_busy_run_back_and_refuses_a_delay():
     enqueue_once(reindex.using(backend="simple"), 7)
     with held_elsewhere("reindex:7"):
-        assert run_next("simple") is None
+        postpone_next("simple")
     assert run_next("simple") == "reindex:7"
     with pytest.raises(InvalidLock, match="supports_defer"):
         enqueue_once(gathers.using(backend="simple"), "a")

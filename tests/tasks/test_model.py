@@ -109,7 +109,7 @@ class World:
         message, fate, run = self.queue.popleft(), self.chance.choice(fates), Run()
         self.seen[fate] += 1
         if fate != "runs":  # the queue reports that, so it answers the requests so far
-            self.owed.discard((message["headers"]["tenant"], message["args"][0]["id"]))
+            self.owed.discard((message["tenant"], message["args"][0]["id"]))
         if fate == "expires":
             return self.queue.expire(message)
         run.fails_before_body = fate != "runs"
@@ -123,7 +123,7 @@ class World:
 
     def work(self, run, message):
         self.this_run.set(run)
-        tenant.set(message["headers"]["tenant"])
+        tenant.set(message["tenant"])
         try:
             self.queue.run(message)
         finally:

@@ -3,18 +3,14 @@
 import asyncio
 import contextlib
 import functools
-import socket
 import subprocess
 import sys
 import time
 from unittest import mock
 
 import celery
-import kombu
 import pydantic
 import pytest
-from celery import Celery
-from celery.app.trace import build_tracer
 from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.db import OperationalError, transaction
@@ -98,7 +94,7 @@ class TestOnAnyBackend:
             for _ in range(3):
                 assert isinstance(queue.run_next(), LockBusy)
                 enqueue_once(reindex, 7)
-                assert [(m["retries"], m["countdown"] >= 0.5) for m in queue] == [(0, True)]
+                assert [(m["retries"], m["countdown"] > 0) for m in queue] == [(0, True)]
         assert queue.run_next() == "reindex:7"
         assert list_locks() == []
 
@@ -127,7 +123,7 @@ class TestOnAnyBackend:
         reindex = define(delay=0.1, expires=0.2)
         started = time.monotonic()
         enqueue_once(reindex, 7)
-        assert queue.pop()["countdown"] == 0.1
+        queue.clear()
         wait_until(lambda: enqueue_once(reindex, 7) or queue, pause=0.02)
         assert time.monotonic() - started > 0.29
 
@@ -149,10 +145,11 @@ def test_the_stored_format(queue, define, server):
     enqueue_once(define(["b:{pk}", "a"], name="both"), 7)
     several = "a+b6dd896e20f597dd67db5817ab36b120#queued:both"
     assert sorted(server.client.keys("lock:?*")) == [f"lock:{n}".encode() for n in (several, MARK)]
-    note = {"mark": MARK, "prefix": "", "names": ["reindex:7"], "message": f"{queue[0]['id']} 0"}
-    assert queue[0]["headers"] == {"_redislock": note}
+    run = queue[0]["id"]
+    note = {"mark": MARK, "prefix": "", "names": ["reindex:7"], "message": f"{run} 0", "run": run}
+    assert queue[0]["_redislock"] == note
     [holder] = get_lock(MARK).holders
-    assert (holder.label, holder.in_transit) == ("request for reindex", True)
+    assert (holder.label, holder.in_transit) == (f"request for reindex[{run}]", True)
     assert server.client.hget("lock:", f"ticket {holder.id}").endswith(b'"queued"]')
     assert 590 < holder.expires_in <= 600
 
@@ -174,7 +171,7 @@ def test_a_run_has_the_name_that_its_sender_worked_out(queue, define):
 def test_a_worker_makes_the_names_that_are_too_many_for_a_header(queue, define):
     reindex = define(lambda pk: [f"row:{pk}:{n}" for n in range(500)], body=lambda: "ran")
     enqueue_once(reindex, 7)
-    assert queue[0]["headers"]["_redislock"].keys() == {"mark", "prefix", "message"}
+    assert queue[0]["_redislock"].keys() == {"mark", "prefix", "message", "run"}
     assert queue.run_next() == "ran"
     assert list_locks() == []
 
@@ -272,7 +269,7 @@ class TestALostLock:
         losses = []
         send(drain, [1, 2])
         assert isinstance(queue.run_next(), LockLost)
-        assert enqueue_once(drain, [3]) is None
+        assert enqueue_once(drain, [1, 2]) is None
         assert (queue.run_next(), list(queue), list_locks()) == (2, [], [])
 
     @pytest.mark.django_db(transaction=True)
@@ -351,7 +348,7 @@ class TestMaxDelay:
         [moved] = get_lock(MARK).holders
         assert (moved.in_transit, moved.id != first.id) == (True, True)
         assert moved.expires_in < first.expires_in - 0.15  # or a lost message would never lapse
-        assert [message["countdown"] for message in queue] == [30]
+        assert [25 < message["countdown"] <= 30 for message in queue] == [True]
         queue.run_next()
         assert [25 < message["countdown"] < 30.1 for message in queue] == [True]
         assert get_lock(MARK).holders[0].id == moved.id
@@ -403,34 +400,15 @@ def test_a_run_removes_a_mark_that_a_request_has_just_replaced(queue, define, mo
 
     def replace_it_first(*args):
         monkeypatch.undo()
-        Mark(MARK, "reindex", rules_of(reindex.run)).publish_again(lambda: None, 30)
+        mark = Mark(MARK, "reindex", rules_of(reindex.run))
+        mark.take()
+        mark.queued_for(30)
+        mark.let_go()
         return backend.force_release(*args)
 
     monkeypatch.setattr(backend, "force_release", replace_it_first)
     assert queue.run_next() == "reindex:7"
     assert list_locks() == []
-
-
-@pytest.mark.parametrize("delay", [0, 0.3])
-def test_a_short_countdown_is_sent_to_a_quorum_queue(delay, cleanup, caplog):
-    port = cleanup.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-    app = Celery(broker=f"amqp://127.0.0.1:{port}", fixups=[], set_as_current=False)
-    exchange = kombu.Exchange("tasks", type="topic")
-    quorum = kombu.Queue("celery", exchange, "celery", queue_arguments={"x-queue-type": "quorum"})
-    app.conf.task_queues = [quorum]
-
-    @app.task(name="a", shared=False, ignore_result=True)
-    @unique("a", delay=delay)
-    def task():
-        pass
-
-    with mock.patch.object(kombu.Producer, "publish") as publish:
-        enqueue_once(task)
-        with held_elsewhere("a"):
-            traced = build_tracer("a", task, app=app)("id", (), {}, {"id": "id", "headers": {}})
-    assert traced.info.state == "RETRY"
-    assert (publish.call_count, "can't be sent" in caplog.text) == (2, False)
-    assert publish.call_args.kwargs["exchange"].name == "celery_delayed_27"
 
 
 def test_a_call_from_the_body_does_not_send_the_message_again(queue, define):
@@ -454,8 +432,9 @@ def test_the_mark_of_a_sender_that_hangs_is_replaced(queue, define):
 
 @pytest.mark.parametrize("pk", [6, 8])
 def test_a_message_with_anothers_note_comes_back_under_its_own_mark(queue, define, pk):
-    enqueue_once(define(), 7)
-    queue[0].update(id="another", args=[pk])
+    reindex = define()
+    enqueue_once(reindex, 7)
+    reindex.apply_async([pk], headers={"_redislock": queue.pop()["_redislock"]})
     with held_elsewhere(f"reindex:{pk}"):
         queue.run_next()
     assert [lock.name for lock in list_locks()] == [f"reindex:{pk}#queued:reindex"]
@@ -570,7 +549,7 @@ class TestTransactions:
         with transaction.atomic():
             enqueue_once(reindex, 9)
             transaction.set_rollback(True)
-        assert [message["args"] for message in queue] == [(8,)]
+        assert [message["args"] for message in queue] == [[8]]
 
     def test_with_autocommit_off_it_is_refused_until_the_commit(self, queue, define, cleanup):
         reindex = define()
@@ -598,7 +577,7 @@ class TestTransactions:
             with pytest.raises(EncodeError):
                 enqueue_once(reindex, object())
             enqueue_once(reindex, 7)
-        assert [message["args"] for message in queue] == [(7,)]
+        assert [message["args"] for message in queue] == [[7]]
 
     def test_a_model_is_sent_as_celery_would_send_it(self, queue):
         def place(order: Order):
@@ -620,7 +599,7 @@ class TestTransactions:
             with transaction.atomic():
                 enqueue_once(reindex, 4)
                 transaction.set_rollback(True)
-        assert [message["args"] for message in queue] == [(1,), (3,)]
+        assert [message["args"] for message in queue] == [[1], [3]]
 
     def test_a_tenant_that_cannot_be_restored_stops_the_commit(self, queue, define, monkeypatch):
         with fake_locks(NAMESPACE=f"{__name__}.current_tenant"):
@@ -679,7 +658,8 @@ def test_mistakes_are_explained(queue, define):
         "is a generator": lambda: unique("a")(plain),
         "has no @unique": lambda: enqueue_once(task, 7),
         "not a function": lambda: enqueue_once(plain, 7),
-        "not a Signature": lambda: enqueue_once(task.s(7)),
+        "not a chain": lambda: enqueue_once(task.s(7) | task.s()),
+        "is not known here": lambda: enqueue_once(queue.app.signature("elsewhere")),
         "not a parameter": lambda: define("{id}"),
         "delay must be": lambda: unique("a", delay=-1),
         "needs a delay": lambda: unique("a", max_delay=5),

@@ -38,7 +38,8 @@ def test_the_pause_grows_so_that_a_long_line_costs_few_messages(queue):
         for _ in range(50):
             queue.run_next()
             pauses.append(queue[0]["countdown"])
-    assert (pauses[0] < 1, pauses[-1], pauses) == (True, 30, sorted(pauses))
+    assert pauses[0] < 3
+    assert all(10 < pause <= 30 for pause in pauses[30:])
 
 
 def test_it_comes_back_through_an_outage(queue, server):

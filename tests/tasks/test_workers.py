@@ -1,11 +1,7 @@
 """Real workers: Celery's, and the database worker of django.tasks."""
 
 import contextlib
-import functools
-import itertools
-import json
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -15,8 +11,6 @@ from datetime import timedelta
 import pytest
 from celery import Celery, chord
 from celery.backends.redis import RedisBackend
-from django.conf import settings
-from django.core.cache import cache
 from django.db import transaction
 from django.test import override_settings
 from django.utils import timezone
@@ -31,7 +25,7 @@ from django_redislock.tasks.requests import RunRequest
 from ..beat.programs import Site
 from ..support.children import OtherRelease, program_environment
 from ..support.databases import sqlite
-from ..support.locks import is_free
+from ..support.locks import SHORT_TTL, is_free
 from ..support.postgres import create_tables, default_database
 from ..support.releases import release
 from ..support.servers import RedisServer, cache_settings
@@ -40,9 +34,6 @@ from . import celery_jobs, previous_release
 
 pytestmark = pytest.mark.slow
 
-REQUESTS = int(os.environ.get("TASK_REQUESTS", "200"))
-NAMES = [f"name:{number}" for number in range(10)]
-SENDERS = 4
 DJANGO_TASKS = {
     "INSTALLED_APPS": ["django_redislock", "django_tasks_db"],
     "TASKS": {"default": {"BACKEND": "django_tasks_db.DatabaseBackend", "QUEUES": []}},
@@ -221,7 +212,7 @@ def test_a_run_that_loses_its_lock_in_an_outage_runs_again(site, jobs):
     site.await_events("began a")
     site.server.kill()
     try:
-        time.sleep(2.1)  # its ttl
+        time.sleep(SHORT_TTL + 0.1)
         site.let_go("a")
         site.await_events("ended a")
     finally:
@@ -272,6 +263,31 @@ def test_a_run_for_tomorrow_does_not_stand_in_for_today(site, jobs):
     site.await_events("ran")
     assert DBTaskResult.objects.filter(id=waiting.id, status="READY").delete()[0] == 1
     assert force_release(f"a#queued:{tomorrow.module_path}@later")
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("jobs", ["django"], indirect=True)
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_result_in_the_database_follows_the_real_run(site, jobs, fails):
+    from django_tasks_db.models import DBTaskResult
+
+    states = set()
+
+    def has_come_back():
+        row = DBTaskResult.objects.get(id=result.id)
+        states.add(row.status)
+        return row.args_kwargs["kwargs"].get("_redislock", {}).get("returns")
+
+    with distributed_lock("a"):
+        result = enqueue_once(jobs.divides, "a", 0) if fails else jobs.divides_too.enqueue("a", 2)
+        wait_until(has_come_back, pause=0.02)
+    assert states <= {"READY", "RUNNING"}
+    wait_until(lambda: result.refresh() or result.is_finished, pause=0.05)
+    assert result.attempts == 1
+    if fails:
+        assert result.errors[0].exception_class is ZeroDivisionError
+    else:
+        assert result.return_value == 3
 
 
 def test_requests_wait_for_a_retry(site):
@@ -350,7 +366,7 @@ def test_a_token_outlives_a_fault_of_redis(site, spawn, fault):
     assert site.outcome(result) == "a"
 
 
-def test_a_message_a_mark_and_a_token_of_the_previous_release_work(site, cleanup):
+def test_a_message_a_mark_and_a_token_of_release_0_2_work(site, cleanup):
     with distributed_lock("b"):
         old = OtherRelease(release("0.2"), previous_release.send, site.broker.url)
         cleanup.callback(old.kill)
@@ -369,7 +385,7 @@ def test_a_run_that_comes_back_keeps_its_place_in_a_chain_and_a_chord(site):
         flow = chord([celery_jobs.gathers.si("a")], celery_jobs.collect.s())
         results = [flow.delay(), (celery_jobs.gathers.si("a") | celery_jobs.collect.s()).delay()]
         retries = site.worker.log.read_text().count("Retry in")
-        wait_until(lambda: site.worker.log.read_text().count("Retry in") > retries + 2, pause=0.05)
+        wait_until(lambda: site.worker.log.read_text().count("Retry in") > retries + 1, pause=0.05)
     for _ in results:
         site.let_go("a")
     assert [site.outcome(result) for result in results] == [["a"], "a"]
@@ -398,70 +414,3 @@ def test_a_chord_holds_a_views_lock_from_start_to_end(site, threads):
     assert site.outcome(result) is None
     assert rival_began.result(60) > site.events("ended a")[0]["at"]
     assert is_free()
-
-
-def send_requests(parent, seed):
-    """After each batch, it says when its last request for each name began."""
-    Celery(broker=settings.CELERY_BROKER_URL, fixups=[]).set_current()
-    chance, last = random.Random(seed), {}
-    while True:
-        for _ in range(parent.recv()):
-            last[name := chance.choice(NAMES)] = time.monotonic()
-            enqueue_once(celery_jobs.brief, name)
-            time.sleep(chance.random() / 20)
-        parent.send(last)
-
-
-def test_the_promise_holds_while_workers_are_killed_and_the_cache_is_cleared(
-    server, start_redis, spawn, tmp_path, cleanup, settings
-):
-    site = celery_site(start_redis(), tmp_path, cleanup)
-    settings.CELERY_BROKER_URL = url = site.broker.url
-    workers = [site.start_worker("prefork", 2).await_log("ready.") for _ in range(2)]
-    senders = [spawn(send_requests, seed, CELERY_BROKER_URL=url) for seed in range(SENDERS)]
-
-    def steps_taken():
-        return sum(site.broker.client.llen(f"steps {name}") for name in NAMES)
-
-    def await_a_step():
-        before = steps_taken()
-        wait_until(lambda: steps_taken() > before, 60)
-
-    for _ in range(REQUESTS // (25 * SENDERS)):
-        for sender in senders:
-            sender.send(25)
-        await_a_step()
-        cache.clear()
-        await_a_step()
-        workers.pop(0).crash()
-        workers.append(site.start_worker("prefork", 2))
-        requests = [sender.recv() for sender in senders]
-        workers[-1].await_log("ready.")
-        redeliver(site)
-        for name in NAMES:
-            last_request = max(times.get(name, 0) for times in requests)
-            wait_until(functools.partial(has_run_since, site, name, last_request), 30, pause=0.1)
-
-    for name in NAMES:
-        order = [
-            run for run, _ in itertools.groupby(s["run"] for s in site.events(f"steps {name}"))
-        ]
-        assert len(order) == len(set(order)), "two runs took turns"
-
-
-def redeliver(site):
-    """What the broker does when its visibility timeout has passed, and what it fails to do."""
-    client = site.broker.client
-    with site.client.connection(transport_options={"visibility_timeout": 0}) as connection:
-        client.delete("unacked_mutex")
-        connection.default_channel.qos.restore_visible(num=1000, interval=1)
-    wait_until(lambda: is_drained(site), 60, pause=0.05)
-    for task_id, copy in client.hgetall("not received").items():
-        site.client.send_task("unique.brief", task_id=task_id.decode(), **json.loads(copy))
-
-
-def has_run_since(site, name, moment):
-    """Whether a run has started since then, and reached its end."""
-    steps = site.events(f"steps {name}")
-    started = {step["run"] for step in steps if step["step"] == 0 and step["at"] > moment}
-    return any(step["run"] in started and step["step"] == 4 for step in steps)

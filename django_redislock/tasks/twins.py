@@ -1,0 +1,66 @@
+"""Of the messages for one run, only one does the work.
+
+A message can get stuck, as in a worker that has fetched it and is then stopped or killed. From
+outside, that looks like a message in a deep queue. So a request that finds its run late sends a
+*spare*. A message and its spares are *twins*, and share the id of their run.
+
+The first twin to start holds a *record*, which is a lock with that id in its name. The record
+rests after a success, and is freed by a failure or a death. A later twin steps aside for a record
+that rests, comes back later while it is held, and otherwise runs. So a lost record costs a run.
+
+No request is lost by stepping aside, because the mark of a run is set once and never anew. Each
+request that it has absorbed came before the first twin removed it, and so before that run began.
+"""
+
+from __future__ import annotations
+
+from ..contract.info import HolderInfo
+from ..exceptions import LockBusy, LockError
+from .claims import Claim
+from .rules import Rules
+
+
+class TwinAtWork(LockBusy):
+    """Another delivery of this run is doing the work, and may yet fail."""
+
+
+class TwinHasSucceeded(LockError):
+    """Another delivery of this run has done the work."""
+
+
+class RunRecord:
+    def __init__(self, mark: str, run: str, task: str, rules: Rules) -> None:
+        self._claim = Claim(f"{mark}@run:{run}", rules.options.using)
+        self._label = f"run of {task}"
+        self._keep_for = rules.expires
+
+    def exists(self) -> bool:
+        return self._holder() is not None
+
+    def raise_if_twin_has_started(self) -> None:
+        if not self._claim.is_taken and (holder := self._holder()):
+            raise self._error_for(holder)
+
+    def begin(self) -> None:
+        """Raises if a twin has started first."""
+        if self._claim.is_taken:
+            return
+        try:
+            self._claim.take(self._label)
+        except LockBusy as busy:
+            raise self._error_for(busy.holder) from None
+
+    def end(self, succeeded: bool) -> None:
+        if succeeded:
+            self._claim.rest_at_end(self._keep_for)
+        self._claim.let_go()
+
+    def _holder(self) -> HolderInfo | None:
+        locks = self._claim.backend.inspect([self._claim.name])
+        return next((holder for lock in locks for holder in lock.holders), None)
+
+    def _error_for(self, holder: HolderInfo | None) -> LockError:
+        name = self._claim.name
+        if holder and holder.resting:
+            return TwinHasSucceeded("Another message has done this run's work.", name=name)
+        return TwinAtWork("Another message is doing this run's work.", name=name, holder=holder)
