@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ..backends import get_backend
+from ..backends.base import BaseBackend
+from ..backends.redis import RedisBackend
 from ..contract.messages import TIMEOUT
-from ..exceptions import LockUnavailable
+from ..contract.tries import try_twice
+from ..exceptions import LockMisconfigured, LockUnavailable
 from ..redis_client.errors import Refused
 from ..redis_client.replicas import Replicas
 from ..redis_client.script import Script
-from ..redis_client.server import Server, try_twice
+from ..redis_client.server import Server
 from ..redis_client.subscriber import Subscriber
 from ..redis_client.topology import Topology
 from ..utils.clock import monotonic
@@ -31,11 +34,23 @@ CLAIM = Script("beat/state", "beat/claim")
 EXCHANGE = Script("beat/state", "beat/exchange")
 
 
+def redis_servers_of(backend: BaseBackend) -> Topology:
+    if isinstance(backend, RedisBackend):
+        return backend.topology
+    config = backend.config
+    raise LockMisconfigured(
+        f"Beat keeps its state in Redis, and REDISLOCK[{config.alias!r}] keeps its locks "
+        f"elsewhere, with the BACKEND {config.backend!r}. Add an alias with the default "
+        "backend, and name it in CELERY_REDISLOCK_USING."
+    )
+
+
 class Store:
     def __init__(self, using: str) -> None:
         """Opens no connection."""
-        self._config = get_backend(using).config
-        self.topology: Topology = get_backend(using).redis_servers()
+        backend = get_backend(using)
+        self._config = backend.config
+        self.topology = redis_servers_of(backend)
         self._shard = self.topology.shard_for("beat")
         # The key prefix comes last, because every key that starts with it is listed as a lock.
         self.key = b"redislock-beat:" + self._shard.prefix
