@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from ..backends import get_backend
 from ..backends.base import BaseBackend
-from ..backends.redis import RedisBackend
 from ..contract.messages import TIMEOUT
 from ..contract.tries import try_twice
 from ..exceptions import LockMisconfigured, LockUnavailable
@@ -35,8 +34,9 @@ EXCHANGE = Script("beat/state", "beat/exchange")
 
 
 def redis_servers_of(backend: BaseBackend) -> Topology:
-    if isinstance(backend, RedisBackend):
-        return backend.topology
+    topology = getattr(backend, "topology", None)
+    if isinstance(topology, Topology):
+        return topology
     config = backend.config
     raise LockMisconfigured(
         f"Beat keeps its state in Redis, and REDISLOCK[{config.alias!r}] keeps its locks "
