@@ -3,6 +3,7 @@
 from .. import conditions, faults
 from ..callers import NAMES, SEMAPHORE
 from .cues import (
+    ONE_LOCK,
     at_work,
     delay_messages,
     pause,
@@ -59,11 +60,13 @@ def flush_in_a_stall_after_a_failover(world):
 def flush_just_after_a_return(world):
     """The process has been idle, and then perhaps frozen for longer than a roll call waits."""
     host = world.hosts[0]
+    at_work(world, 0)
+    host.link.presence.lingers = world.chance.random() < 0.7  # as after locks in quick succession
     host.resting = True
     world.clockwork.run(
         30, until=lambda: all(call.host is not host for call in world.history.calls)
     )
-    pause(world, 0, 2)
+    pause(world, 0, 0.8)
     if world.chance.random() < 0.5:
         world.deal(faults.stall, [host], 12)
         world.clockwork.run(11.9)
@@ -73,19 +76,18 @@ def flush_just_after_a_return(world):
     world.deal(faults.flush)
 
 
-@plot(mixed=False, waits=[10], long_turns=1)
+@plot(mixed=False, waits=[10], pace=0.3, **ONE_LOCK)
 def ask_that_overtakes_its_subscription(world):
-    """If that ask were granted, the roll call would neither count its holder nor be heard."""
+    """If that ask were granted, a roll call would not count its holder. No fault excuses that."""
     host = world.hosts[0]
     host.resting = True
-    world.clockwork.run(40, until=lambda: host not in world.primary.listeners())
+    world.clockwork.run(60, until=lambda: host not in world.primary.listeners())
     host.resting = False
-    world.clockwork.run(0.05)
+    sends(world, "ask")
     for connection in host.connections:
         if connection.channels:
-            world.deal(faults.delay_requests, connection, world.chance.uniform(1.2, 1.8))
-    sends(world, "ask")
-    pause(world, 0.05, 0.2)
+            connection.held_until = world.clockwork.now + 0.7
+    world.clockwork.run(0.1)
     world.deal(faults.flush)
 
 
@@ -100,7 +102,7 @@ def failover_after_a_new_id(world):
     sends(world, "unlock")
     world.deal(faults.replica_lags, 2)
     pause(world, 0.2, 0.5)
-    world.deal(faults.planned_failover)
+    world.deal(faults.primary_dies, 1)
 
 
 @plot(mixed=False, long_turns=0)
