@@ -97,6 +97,7 @@ class Link:
         self._on_expiry = on_expiry
         self._replicas = Replicas(config.replicas, clock)
         self._latest = Subscription()  # messages belong to this one, also before it is confirmed
+        self._latest.open = False
         self._joining: _Joining | None = None
         # Until then, holders that are still sure may not have subscribed again.
         self._undercount_until = -math.inf
@@ -206,7 +207,7 @@ class Link:
 
     def unsubscribed(self) -> None:
         latest = self._latest
-        was_subscribed = self.has_listener and latest.open
+        was_subscribed = latest.open
         if self.has_listener:
             self._was_cut_off = self._may_be_a_copy = True
         self.has_listener = False

@@ -165,9 +165,10 @@ class Listener:
         except BaseException:
             connection.close()
             raise
-        self._is_changing = False  # in case a signal's exception has left it set
-        self._subscriber = subscriber
-        link.subscribed(connection.identity)
+        with self._mutex:
+            self._is_changing = False  # in case a signal's exception has left it set
+            self._subscriber = subscriber
+            link.subscribed(connection.identity)
         return subscriber
 
     def _hear(self, text: bytes) -> None:
