@@ -6,6 +6,7 @@ import time
 
 from . import interfaces as rows
 from . import jobs, patterns, server_cpu
+from .backlog import backlog
 from .contenders import ALL, CACHE_LOCK, FASTEST, OURS, REDIS_LOCK, RENEWING
 
 UNCONTENDED = "Take and free, µs"
@@ -189,4 +190,4 @@ USUAL = (
     tasks,
     delayed,
 )
-LARGE = (evicting, waiting, holding, scaling)
+LARGE = (evicting, waiting, holding, scaling, backlog)

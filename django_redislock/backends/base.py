@@ -38,14 +38,12 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 from ..conf import Config
 from ..contract.info import FoundNames, LockInfo
 from ..contract.messages import TIMEOUT, Observer, Outcome, Request, Shard
 from ..contract.report import ServerReport
 from ..contract.stacks import TIME_TO_ANSWER, Stack, runner_of
-from ..exceptions import LockMisconfigured
 from ..history.recorder import History
 from ..utils.threads import Mutex
 
@@ -147,11 +145,3 @@ class BaseBackend(ABC):
         if stack.status == "running":
             return (holder_id.partition("-")[0], stack.runner_id) != runner_of(holder_id)
         return stack.status in ("ended", "released", "silent")
-
-    def redis_servers(self) -> Any:
-        """The Redis servers behind this alias, on which beat keeps its state."""
-        raise LockMisconfigured(
-            f"Beat keeps its state in Redis, and REDISLOCK[{self.config.alias!r}] keeps its locks "
-            f"elsewhere, with the BACKEND {self.config.backend!r}. Add an alias with the default "
-            "backend, and name it in CELERY_REDISLOCK_USING."
-        )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..contract.messages import TIMEOUT
-from ..contract.tries import try_twice as try_twice
+from ..contract.tries import try_twice
 from ..exceptions import LockUnavailable
 from ..utils.coroutines import in_thread
 from ..utils.text import to_bytes

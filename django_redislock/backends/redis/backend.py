@@ -50,9 +50,6 @@ class RedisBackend(BaseBackend):
     def make_topology(self) -> Topology:
         return topology_of_cache(self.config)
 
-    def redis_servers(self) -> Topology:
-        return self.topology
-
     def shard_of(self, name: str) -> Shard:
         return self.topology.shard_for(name)
 

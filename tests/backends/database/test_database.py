@@ -24,6 +24,7 @@ from django_redislock import (
 )
 from django_redislock.backends import get_backend
 from django_redislock.backends.database import servers, store, table
+from django_redislock.beat.store import redis_servers_of
 from django_redislock.conf import DATABASE_BACKEND
 
 from ...app.models import Account
@@ -267,7 +268,7 @@ class TestSettings:
     def test_beat_says_that_it_needs_redis(self, use_database):
         use_database("sqlite")
         with pytest.raises(LockMisconfigured, match="Beat keeps its state in Redis"):
-            get_backend().redis_servers()
+            redis_servers_of(get_backend())
 
     @pytest.mark.slow
     def test_a_test_run_is_recognised_and_a_program_is_not(self):
