@@ -2,7 +2,8 @@
 
 A round deals faults for a while. Then requests for queued-once work go on until each has had a
 run, which must not depend on messages that a dead worker holds. Then all requests stop, the queue
-delivers what it still holds, and every request must have had its run.
+delivers what it still holds, and every request must have had its run. Last comes one lone request
+for each such job, which a mark that was left behind would swallow, with no later one to mend that.
 """
 
 import collections
@@ -14,7 +15,7 @@ from .history import History
 from .sites import BROKERS, CelerySite, DjangoSite
 
 FAULTS_LAST = 40  # seconds of each round
-WITHIN = 90  # seconds, for each of the two waits after them
+WITHIN = 90  # seconds, for each of the waits after them
 STUCK = f"jobs with no run within {WITHIN} s of the last fault, though requests went on"
 _POOLS = [("prefork", 2), ("threads", 3)]
 _MERGING = list(itertools.product(["unique", "delayed"], "ab", [False, True]))
@@ -86,12 +87,17 @@ class Rig:
         self._ask_until_each_has_run(calm_since)
         self._drain()
         self.longest_recovery = max(self.longest_recovery, time.monotonic() - calm_since)
+        self._ask_for(_MERGING)
+        self._drain()
+
+    def _ask_for(self, jobs):
+        for kind, name, special in jobs:
+            self._site.request(kind, name, seconds=0.2, special=special)
 
     def _ask_until_each_has_run(self, calm_since):
         waiting = _MERGING
         while waiting and time.monotonic() < calm_since + WITHIN:
-            for kind, name, special in waiting:
-                self._site.request(kind, name, seconds=0.2, special=special)
+            self._ask_for(waiting)
             begun = self._wait_a_little().jobs_begun_since(calm_since)
             waiting = [one for one in waiting if _job(*one) not in begun]
         self.stuck += [_job(*one) for one in waiting]

@@ -19,7 +19,7 @@ from django_redislock import LockError, distributed_lock, resume
 from . import jobs
 
 PER_SECOND = 2
-KINDS = {"retry": 4, "limited": 2, "skip": 2, "unique": 6, "delayed": 3, "handed": 1, "long": 0.2}
+KINDS = {"retry": 4, "limited": 2, "skip": 3, "unique": 6, "delayed": 3, "handed": 1, "long": 0.2}
 MERGING = ("unique", "delayed")
 
 
