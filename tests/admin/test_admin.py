@@ -203,7 +203,7 @@ def test_the_confirmation_says_what_becomes_of_a_task(server, operator):
 def test_the_confirmation_says_that_a_queued_task_will_still_run(server, operator):
     queue = Queue()
 
-    @queue.app.task(name="reindex")
+    @queue.task(name="reindex")
     @unique("a")
     def reindex():
         return "ran"
