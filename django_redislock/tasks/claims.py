@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..backends import get_backend
+from ..contract.info import HolderInfo
 from ..contract.messages import EXCLUSIVE, Terms
 from ..core.hold import Hold
 from ..core.ports import BLOCKING, run_blocking
@@ -43,6 +44,11 @@ class Claim:
         adopts = [(replacing, _PROOF)] if replacing else ()
         run_blocking(self._lease.take(monotonic(), BLOCKING, adopts))
         self.is_taken = True
+
+    def holder(self) -> HolderInfo | None:
+        """Whoever has it now."""
+        locks = self.backend.inspect([self.name])
+        return next((holder for lock in locks for holder in lock.holders), None)
 
     def hand_over_at_end(self, within: float) -> None:
         if self._lease and self.is_taken:

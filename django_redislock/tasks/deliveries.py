@@ -14,7 +14,7 @@ import copy
 import inspect
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from ..decorators.call import LockedFunction
@@ -62,6 +62,7 @@ class Delivery:
         self.message = message
         self.rules = rules_of(message.task.function)
         self.ended = False
+        self.after_success: list[Callable[[], None]] = []
         self.note = _trusted_part(message)  # what a message that follows this one will carry
         self._mark_may_stand = bool(message.note.mark)
         self._has_successor = False  # a message is queued that carries on its work
@@ -89,8 +90,12 @@ class Delivery:
             self._retry_mark.let_go()
         if lock_lost:
             self.run_again()
+        has_done_its_work = succeeded and not self._has_successor
         if self._record:
-            self._record.end(succeeded and not self._has_successor)
+            self._record.end(has_done_its_work)
+        if has_done_its_work:
+            for callback in self.after_success:
+                callback()
         if not self._has_successor:
             self.remove_mark()
 

@@ -145,9 +145,8 @@ class Mark:
 
     def due_in(self) -> float:
         """How long later requests have postponed the run for."""
-        locks = self._claim.backend.inspect([self.name])
-        mark = next((one for lock in locks for one in lock.holders if is_mark(one)), None)
-        if not mark or is_retrys_mark(mark):
+        mark = self._claim.holder()
+        if not mark or not is_mark(mark) or is_retrys_mark(mark):
             return 0
         if not mark.in_transit:
             is_being_postponed = (mark.held_for or 0) < _PUBLISH_TAKES

@@ -15,7 +15,6 @@ from ..decorators.call import Call, LockedFunction
 from ..decorators.decorator import wrap
 from ..exceptions import LockBusy, LockError, LockLost, LockUnavailable
 from ..leases.acquire import LeaseRequest, withdraw
-from ..leases.labels import current_task
 from ..leases.lease import Lease
 from ..leases.scope import Scope
 from ..names import Args, Names, check_names, in_namespace
@@ -28,7 +27,7 @@ from .merging import mark_name, variant_of
 from .messages import NOTE, Note
 from .queues import watch_queues
 from .rules import MAY_COME_BACK, Rules
-from .twins import TwinAtWork, TwinHasSucceeded
+from .twins import SecondDelivery, TwinAtWork, TwinHasSucceeded
 
 _SHORTEST_PAUSE = 0.5  # that is worth a message
 
@@ -63,33 +62,45 @@ class SkippingCall(Call):
     """For `on_busy="skip"` or a callable.
 
     A broker can deliver a task again while it runs. If the copy skipped, it would store a success,
-    and a chain would go on, before the work was done. So it comes back later.
+    and a chain would go on, before the work was done. So it comes back later, and then runs only
+    if the first delivery has not succeeded.
     """
 
     __slots__ = ()
 
     async def start(self, scope: Scope, port: Port) -> bool:
+        delivery = self._delivery()
+        if not delivery:
+            return await super().start(scope, port)
+        message = delivery.message
+        second = SecondDelivery(message.key, message.task.name, self.locked.options.using)
+        if delivery.note.returns and await port.call(second.is_needless):
+            message.leave_to_twin()
         while True:
             try:
-                return await super().start(scope, port)
+                has_lock = await super().start(scope, port)
             except TwinAtWork as busy:
-                delivery = deliveries.running()
-                if not delivery:
-                    raise
+                await port.call(second.announce)
                 await _come_back(delivery, busy, pause_after(busy, delivery.note.returns), port)
+                continue
+            if has_lock:
+                delivery.after_success.append(second.tell_of_success)
+            return has_lock
 
     async def when_busy(self, busy: LockBusy, port: Port) -> None:
-        if await self._is_held_by_twin(busy, port):
+        if self._delivery() and await self._is_held_by_twin(busy, port):
             raise TwinAtWork(str(busy), name=busy.name, holder=busy.holder)
         await super().when_busy(busy, port)
 
-    async def _is_held_by_twin(self, busy: LockBusy, port: Port) -> bool:
-        """Only under Celery does a label have the task's id. A holder that rests has succeeded."""
+    def _delivery(self) -> Delivery | None:
+        """Only under Celery does a message have a key, and a holder's label the task's id."""
         delivery = deliveries.running()
-        if not (delivery and delivery.is_for(self.locked) and current_task()):
-            return False
-        if not delivery.message.can_come_back:
-            return False
+        if not (delivery and delivery.is_for(self.locked)):
+            return None
+        return delivery if delivery.message.key and delivery.message.can_come_back else None
+
+    async def _is_held_by_twin(self, busy: LockBusy, port: Port) -> bool:
+        """A holder that rests has succeeded, so a skip for it claims nothing too soon."""
         holders = [busy.holder] if busy.holder else []
         is_semaphore = self.locked.options.mode.isdigit()
         if is_semaphore and busy.name:  # the error names only one of its holders

@@ -14,10 +14,14 @@ request that it has absorbed came before the first twin removed it, and so befor
 
 from __future__ import annotations
 
+import contextlib
+
 from ..contract.info import HolderInfo
 from ..exceptions import LockBusy, LockError
 from .claims import Claim
 from .rules import Rules
+
+_REMEMBER_FOR = 600
 
 
 class TwinAtWork(LockBusy):
@@ -35,10 +39,10 @@ class RunRecord:
         self._keep_for = rules.expires
 
     def exists(self) -> bool:
-        return self._holder() is not None
+        return self._claim.holder() is not None
 
     def raise_if_twin_has_started(self) -> None:
-        if not self._claim.is_taken and (holder := self._holder()):
+        if not self._claim.is_taken and (holder := self._claim.holder()):
             raise self._error_for(holder)
 
     def begin(self) -> None:
@@ -55,12 +59,45 @@ class RunRecord:
             self._claim.rest_at_end(self._keep_for)
         self._claim.let_go()
 
-    def _holder(self) -> HolderInfo | None:
-        locks = self._claim.backend.inspect([self._claim.name])
-        return next((holder for lock in locks for holder in lock.holders), None)
-
     def _error_for(self, holder: HolderInfo | None) -> LockError:
         name = self._claim.name
         if holder and holder.resting:
             return TwinHasSucceeded("Another message has done this run's work.", name=name)
         return TwinAtWork("Another message is doing this run's work.", name=name, holder=holder)
+
+
+class SecondDelivery:
+    """Twins that a broker has made, by delivering a message again while it runs.
+
+    The first delivery doesn't expect a twin, and most have none. So the second leaves a notice,
+    and only then does the first leave a record of its success. Without that, a task that outlasts
+    the broker's patience would be delivered again in each run, and so run for ever.
+    Nothing here raises, since an error only costs a run.
+    """
+
+    def __init__(self, key: str, task: str, using: str) -> None:
+        self._notice = Claim(f"{task}#delivered-again:{key}", using)
+        self._record = Claim(f"{task}#done:{key}", using)
+        self._label = f"run of {task}"
+
+    def announce(self) -> None:
+        self._leave(self._notice)
+
+    def tell_of_success(self) -> None:
+        if _is_there(self._notice):
+            self._leave(self._record)
+
+    def is_needless(self) -> bool:
+        return _is_there(self._record)
+
+    def _leave(self, claim: Claim) -> None:
+        with contextlib.suppress(LockError):
+            claim.take(self._label)
+            claim.rest_at_end(_REMEMBER_FOR)
+        claim.let_go()
+
+
+def _is_there(claim: Claim) -> bool:
+    with contextlib.suppress(LockError):
+        return claim.holder() is not None
+    return False

@@ -94,14 +94,17 @@ def test_a_task_stands_in_line_only_where_it_can_hope_for_its_turn(
     assert patience_for(HolderInfo("id", **holder), returns, time_limit) == patience
 
 
-@pytest.mark.parametrize("on_busy", ["skip", lambda busy: None])
-@pytest.mark.parametrize("limit", [None, 2])
+@pytest.mark.parametrize(
+    ("on_busy", "limit"), [("skip", None), ("skip", 2), (lambda busy: None, None)]
+)
+@pytest.mark.parametrize("first_fails", [False, True])
 def test_a_copy_of_a_running_task_comes_back_and_another_task_skips(
-    queue, threads, cleanup, on_busy, limit
+    queue, threads, cleanup, on_busy, limit, first_fails
 ):
     def body():
         if not outcomes:
             outcomes.extend(threads.submit(queue.run, one).result(60) for one in (sent, other))
+            assert not first_fails
         return "ran"
 
     if limit:
@@ -111,10 +114,10 @@ def test_a_copy_of_a_running_task_comes_back_and_another_task_skips(
     task.delay()
     task.delay()
     sent, other = queue.popleft(), queue.popleft()
-    assert queue.run(sent) == "ran"
+    assert isinstance(queue.run(sent), AssertionError if first_fails else str)
     assert [type(outcome) for outcome in outcomes] == [Ignore, type(None)]
     assert [message["id"] for message in queue] == [sent["id"]]
-    assert queue.run_next() == "ran"
+    assert isinstance(queue.run_next(), str if first_fails else Ignore)
 
 
 @pytest.mark.parametrize("last_exchange", ["tasks", "celery_delayed_0", "celery_delayed_delivery"])

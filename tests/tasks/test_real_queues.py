@@ -126,8 +126,8 @@ def test_a_second_delivery_does_not_skip_for_itself(site):
     wait_until(lambda: len(site.history("received")) > 2 or site.history("succeeded"), pause=0.05)
     assert (site.history("succeeded"), site.history("followed")) == ([], [])
     site.let_go("twice", runs=2)
-    site.await_events("followed", "twice", 2)
-    await_done(site, "twice", runs=2)
+    site.await_events("followed", "twice")
+    await_done(site, "twice")
 
 
 def test_a_handed_over_task_that_is_delivered_again_finishes(site):
