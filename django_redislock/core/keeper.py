@@ -211,8 +211,7 @@ class Keeper:
                 self._report_epoch(request.shard, outcome.epoch)
             table.apply(self.clock(), request, outcome)
         # The reply to a caller may be the last thing that a roll call's answer was waiting for.
-        owes_answer = table.schedules[request.shard].tracker.owes_answer
-        if table.revision != revision or owes_answer:
+        if table.revision != revision or table.schedules[request.shard].tracker.owes_answer:
             self.wake()
         if not table.tickets:
             self.backend.note_no_tickets()

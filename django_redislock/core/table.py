@@ -146,9 +146,10 @@ class TicketTable:
         return request
 
     def _new_request(self, now: float, kind: Kind, tracker: EpochTracker) -> Request:
-        request = Request(kind, tracker.shard, tracker.epoch, [], next(self._sequences), now)
-        request.seen_fence = tracker.seen_fence
-        return request
+        sequence = next(self._sequences)
+        return Request(
+            kind, tracker.shard, tracker.epoch, [], sequence, now, [], tracker.seen_fence
+        )
 
     # Replies.
 

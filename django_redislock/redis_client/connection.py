@@ -101,22 +101,22 @@ class Connection:
         was_interrupted = self._awaits_replies
         self._awaits_replies = True
         unread = 0 if was_interrupted else self._unread
-        self._unread = 0
         count = unread + len(commands)
         if timeout > self.timeout:
             timeout = self.timeout
         try:
             if self._stream:
                 results = await self._stream.call(
-                    resp.pack(commands), count, timeout, self.on_loop, catch_up=was_interrupted
+                    resp.pack(commands), count, timeout, self.on_loop, was_interrupted
                 )
             else:
                 results = self._call_without_socket(commands, count)
         except _FAILURES as error:
             raise errors.sort(error, self.address, commands[0]) from error
-        self._awaits_replies = False
-        if unread:
+        if self._unread:
             del results[:unread]
+            self._unread = 0
+        self._awaits_replies = False
         for result in results:
             if isinstance(result, Exception):
                 results = await self._resend_unknown_scripts(commands, results, timeout)

@@ -91,10 +91,14 @@ class Pool(Generic[C]):
 
     def borrow(self, timeout: float = TIMEOUT, urgent: bool = False) -> C:
         """An urgent request never queues behind callers. `timeout` is for connecting."""
-        may_take_one = urgent or not (self.someone_waits or self.is_reserved)
-        connection = self._pop_spare() if may_take_one else None
-        if connection is None:
-            connection = self._get_one_urgently(timeout) if urgent else self._wait_for_turn(timeout)
+        try:
+            if urgent or not (self.someone_waits or self.is_reserved):
+                connection = self.spare.pop()
+                connection.urgent = urgent
+                return connection
+        except IndexError:
+            pass
+        connection = self._get_one_urgently(timeout) if urgent else self._wait_for_turn(timeout)
         connection.urgent = urgent
         return connection if connection.is_open else _opened(connection)
 

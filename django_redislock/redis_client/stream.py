@@ -76,15 +76,15 @@ class Stream:
             self.is_sending = False
 
     async def call(
-        self, request: bytes, count: int, timeout: float, on_loop: bool, catch_up: bool = False
+        self, request: bytes, count: int, timeout: float, on_loop: bool, resync: bool = False
     ) -> list[Any]:
         """Send, and return so many replies. Unless `on_loop`, this blocks and never suspends.
 
-        With `catch_up`, whatever is left of earlier replies is skipped, however much that is.
+        With `resync`, whatever is left of earlier replies is skipped, however much that is.
         """
         self._prepare(0 if on_loop else timeout)
         echo = b""
-        if catch_up:
+        if resync:
             nonce = os.urandom(8).hex().encode()
             request = resp.pack([(b"PING", nonce)]) + request
             echo = nonce + b"\r\n"

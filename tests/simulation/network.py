@@ -279,7 +279,8 @@ class Host(BaseBackend):
         if self._idle and self.process.clock() < self.link.presence.good_until:
             connection = self._idle[-1]
             if connection.identity:
-                commands = self.link.commands(make_requests(), connection.identity)
+                listening = self.link.subscription is not None
+                commands = self.link.commands(make_requests(), connection.identity, listening)
                 if commands and connection.open_here:
                     connection.post(commands)
 

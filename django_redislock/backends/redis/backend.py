@@ -71,7 +71,8 @@ class RedisBackend(BaseBackend):
             server = importer or topology.servers.get(shard) or topology.server_for(shard)
             listener = self._listeners.get(server) or self._new_listener(server)
             link = listener.link
-            listener.thread.start()  # first, so that a new process's two connections open together
+            if not link.has_listener:  # first, so that the two connections open side by side
+                listener.thread.start()
             with server.borrow(timeout, requests[0].by_keeper) as connection:
                 if connection.identity is None:
                     await link.greet(connection)
@@ -155,10 +156,12 @@ class RedisBackend(BaseBackend):
         listener = self._ready_listener(shard)
         if not listener or monotonic() >= listener.link.presence.good_until:
             return
+        link = listener.link
         if connection := _borrow_greeted(listener.server):
             with contextlib.suppress(LockUnavailable), connection:
                 assert connection.identity
-                for command in listener.link.commands(make_requests(), connection.identity):
+                listening = link.subscription is not None
+                for command in link.commands(make_requests(), connection.identity, listening):
                     connection.post(command)
 
     def note_no_tickets(self) -> None:

@@ -253,22 +253,18 @@ class Link:
     # Requests.
 
     def commands(
-        self, requests: Sequence[Request], identity: Identity, joining: _Joining | None = None
+        self, requests: Sequence[Request], identity: Identity, listening: bool = True
     ) -> list[Command]:
-        context = self._context
+        built_for, until, process, context = self._context
         is_current = (
-            context.identity is identity
-            and context.undercount_until == self._undercount_until
-            and context.process is self.observer.process
+            built_for is identity
+            and until == self._undercount_until
+            and process is self.observer.process
         )
         if not is_current:
-            context = self._make_context(identity)
-        listening = bool(joining or self.subscription)
-        commands = []
-        for request in requests:
-            command = protocol.command(request, identity.name, context.text, self._pid, listening)
-            commands.append((*command, joining.channel) if joining else command)
-        return commands
+            context = self._make_context(identity).text
+        server = identity.name
+        return [protocol.command(one, server, context, self._pid, listening) for one in requests]
 
     def _make_context(self, identity: Identity) -> _Context:
         until = self._undercount_until
@@ -294,15 +290,31 @@ class Link:
             return await self._exchange_all_but_asks(wire, requests, timeout)
 
         joining = self._joining
-        if joining and not _are_asks(requests):
-            joining = None
-        subscription = joining.subscription if joining else self.subscription
-        commands = self.commands(requests, identity, joining)
-        results, unacknowledged = await self._call(wire, requests, commands, timeout)
+        if joining and _are_asks(requests):
+            subscription: Subscription | None = joining.subscription
+            commands = [(*ask, joining.channel) for ask in self.commands(requests, identity)]
+        else:
+            subscription = self.subscription
+            commands = self.commands(requests, identity, subscription is not None)
+
+        now = self.presence.used_at = self._clock()
+        replicas = self._replicas
+        replicas_matter = replicas.needed or now >= replicas.count_at
+        try:
+            if replicas_matter or now >= self.presence.read_clock_at:
+                results, unacknowledged = await self._call_with_extras(
+                    wire, requests, commands, timeout
+                )
+            else:
+                results = await wire.call(commands, timeout)
+                unacknowledged = None
+        except Demoted:
+            self.forget()
+            raise
 
         outcomes: list[Outcome] = []
-        for index, request in enumerate(requests):
-            result = results[index]
+        for request in requests:
+            result = results[len(outcomes)]
             if type(result) is int and not unacknowledged:  # the usual case
                 self.handed_over = result == protocol.HANDED_OVER
                 outcomes.append(protocol.success(request, result, subscription))
@@ -325,28 +337,24 @@ class Link:
         outcomes = iter(await self.exchange(wire, others, timeout) if others else ())
         return [paused if _may_be_granted(request) else next(outcomes) for request in requests]
 
-    async def _call(
+    async def _call_with_extras(
         self, wire: Wire, requests: Sequence[Request], commands: list[Command], timeout: float
     ) -> tuple[list[Any], LockUnavailable | None]:
-        """The commands' results, and why their writes don't count, if they don't."""
-        presence = self.presence
-        replicas = self._replicas
-        presence.used_at = now = self._clock()
-        reads_clock = now >= presence.read_clock_at
+        """Also read the server's clock and wait for its replicas, as far as those are due.
+
+        Returns the commands' results, and why their writes don't count, if they don't.
+        """
+        now = self._clock()
+        reads_clock = now >= self.presence.read_clock_at
         if reads_clock:
             commands.append(_TIME)
-        replicas_matter = replicas.needed or now >= replicas.count_at
         unacknowledged = None
-        try:
-            if replicas_matter and any(map(_must_reach_replicas, requests)):
-                results, unacknowledged = await replicas.call(wire, commands, timeout)
-            else:
-                results = await wire.call(commands, timeout)
-        except Demoted:
-            self.forget()
-            raise
+        if any(map(_must_reach_replicas, requests)):
+            results, unacknowledged = await self._replicas.call(wire, commands, timeout)
+        else:
+            results = await wire.call(commands, timeout)
         if reads_clock:
-            presence.read_clock(results[-1], now)
+            self.presence.read_clock(results[-1], now)
         return results, unacknowledged
 
     def _pass_on_news(self, request: Request, result: Any) -> Any:

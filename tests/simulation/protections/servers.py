@@ -21,8 +21,8 @@ PROTECTIONS = {
     "busy-is-no-refusal": (None, errors._of_reply, "return Slow(", "return Refused("),
     "replicas": (
         "callers-on-both-sides-of-a-failover",
-        Link._call,
-        "replicas.needed or",
-        "False and",
+        Link._call_with_extras,
+        "any(map(_must_reach_replicas, requests))",
+        "False",
     ),
 }
