@@ -38,7 +38,10 @@ class Lock(models.Model):
 
 
 class Fence(models.Model):
-    """A lock with `fenced=True` that is held now. Only `orm/fence/` reads and writes these."""
+    """A lock with `fenced=True` that is held now, or a `min_hold` that Redis must not forget.
+
+    Only `orm/fence/` reads and writes these.
+    """
 
     id: models.CharField[str, str] = models.CharField(primary_key=True, max_length=64)
     name: models.TextField[str, str] = models.TextField()  # percent-encoded
@@ -76,6 +79,25 @@ class LockRow(DatabaseBackendRow):
     fence: models.BigIntegerField[int, int] = models.BigIntegerField()
     expires: models.BigIntegerField[int, int] = models.BigIntegerField()
     holder: models.CharField[str, str] = models.CharField(max_length=100)
+
+
+class WaiterRow(DatabaseBackendRow):
+    line: models.BigIntegerField[int, int] = models.BigIntegerField()  # part of its lock's id
+    since: models.BigIntegerField[int, int] = models.BigIntegerField()
+    expires: models.BigIntegerField[int, int] = models.BigIntegerField()
+    ticket: models.TextField[str, str] = models.TextField()
+
+    class Meta(DatabaseBackendRow.Meta):
+        indexes = [models.Index(fields=["line", "since"], name="redislock_line")]
+
+
+class EpochRow(DatabaseBackendRow):
+    """There is one. It names the server that had the data when a process last looked."""
+
+    server: models.TextField[str, str] = models.TextField()
+    began: models.BigIntegerField[int, int] = models.BigIntegerField()
+    previous: models.BigIntegerField[int, int] = models.BigIntegerField()
+    opens: models.BigIntegerField[int, int] = models.BigIntegerField()
 
 
 class EventRow(DatabaseBackendRow):

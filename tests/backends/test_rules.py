@@ -3,13 +3,15 @@
 The Lua runs on a real server, with a clock that the test moves.
 """
 
+import copy
 import itertools
 import random
 from dataclasses import dataclass
 
 import pytest
 
-from django_redislock.backends.database.rules import SECOND, Lock, Row
+from django_redislock.backends.database.rules import Lock
+from django_redislock.backends.database.tickets import SECOND, Row
 from django_redislock.backends.redis import scripts
 from django_redislock.contract.messages import Intent, Terms
 
@@ -47,10 +49,14 @@ class Both(Scripts):
     def __init__(self, client):
         super().__init__(client)
         self.rows = dict.fromkeys(NAMES, Row())
+        self.lines = {name: [] for name in NAMES}
+        self.arrivals = itertools.count()
         self.fences = dict.fromkeys(NAMES, (0, 0))
 
     def lock(self, name):
-        return Lock(name, self.seconds * SECOND, self.rows[name])
+        now = self.seconds * SECOND
+        line = [copy.copy(ticket) for ticket in self.lines[name] if ticket.expires >= now]
+        return Lock(name, now, self.rows[name], line)
 
     def tick(self):
         """Redis goes by its own clock, so it expires no key unless we do."""
@@ -64,6 +70,9 @@ class Both(Scripts):
         answer = request(lock)
         if lock.changed:
             self.rows[name] = lock.as_row()
+        self.lines[name] = list(lock.waiters.values())
+        for ticket in lock.joined:  # the test's clock stands still between them
+            ticket.since += next(self.arrivals) - 10_000
         return answer
 
     def ask(self, caller, may_queue=True):
@@ -116,8 +125,12 @@ class Both(Scripts):
             lock = self.lock(name)
             in_lua = [(id_, r[0], int(r[2]) * 1000) for id_, r in records]
             in_lua = [ticket for ticket in in_lua if ticket[2] >= lock.now]
-            in_python = [(ticket.id, ticket.state, ticket.expires) for ticket in lock.tickets]
-            held = len(lock.holders)
+            # Lua makes a waiter a holder when its turn comes, and Python when it next asks.
+            inside = lock.occupants()
+            waiting = [ticket for ticket in lock.waiters.values() if ticket not in inside]
+            in_python = [(t.id, t.state.replace("waiting", "holding"), t.expires) for t in inside]
+            in_python += [(ticket.id, ticket.state, ticket.expires) for ticket in waiting]
+            held = len(inside)
             assert set(in_lua[:held]) == set(in_python[:held])
             assert in_lua[held:] == in_python[held:]
             assert self.client.exists(f"lock:{name}") == bool(held)
@@ -250,7 +263,8 @@ class Locks:
         self.time_passes(TTL + 1)
 
     def take_up_offers(self):
-        offered = [c for c in self.living("waiting") if c.id in self.both.lock(c.name).holders]
+        admitted = {ticket.id for name in NAMES for ticket in self.both.lock(name).admitted()}
+        offered = [caller for caller in self.living("waiting") if caller.id in admitted]
         for caller in offered:
             assert self.both.ask(caller) == "granted"
 

@@ -9,16 +9,20 @@ import math
 import multiprocessing
 import os
 import signal
+import sys
 import time
 import traceback
 from collections import Counter
 
 from ..support import child_setup  # noqa: F401
-from .plots import PLOTS
-from .protections import PROTECTIONS, without
+from . import plots, protections, world
+from .database import protections as database_protections
+from .database import world as database_world
 from .servers import LUAS, QUICKEST_LUA
-from .world import simulate
 
+PLOTS = {"redis": plots.PLOTS, "database": database_world.PLOT_NAMES}
+PROTECTIONS = {"redis": protections, "database": database_protections}
+HELP = ("-h", "--help")
 SEEDS_PER_JOB = 50  # between looks at the totals
 
 
@@ -30,11 +34,14 @@ def prepare_job():
     gc.set_threshold(100_000)
 
 
-def run_seed(seed, lua, plot, protection):
+def run_seed(seed, args):
     """Its counts, and if it failed, a line and a story that say why."""
     try:
-        with without(protection):
-            result = simulate(seed, lua, plot)
+        with PROTECTIONS[args.on].without(args.without):
+            if args.on == "database":
+                result = database_world.simulate(seed, args.plot)
+            else:
+                result = world.simulate(seed, args.lua, args.plot)
     except Exception as error:
         return {}, (repr(error), f"Seed {seed}\n{traceback.format_exc()}")
     return result.counts, result.violation and (str(result.violation), result.story())
@@ -42,7 +49,7 @@ def run_seed(seed, lua, plot, protection):
 
 def run_seeds(args):
     """Yields each seed with its results, in order."""
-    run = functools.partial(run_seed, lua=args.lua, plot=args.plot, protection=args.without)
+    run = functools.partial(run_seed, args=args)
     seeds = itertools.islice(itertools.count(args.seed), args.seeds)
     with multiprocessing.Pool(args.jobs, prepare_job) as pool:
         while some := list(itertools.islice(seeds, SEEDS_PER_JOB * args.jobs)):
@@ -51,6 +58,8 @@ def run_seeds(args):
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
+    parser.add_argument("--on", choices=PLOTS, default="redis", help="the backend")
+    on = parser.parse_known_args([arg for arg in sys.argv[1:] if arg not in HELP])[0].on
     parser.add_argument("--seed", type=int, default=1, help="the first one")
     parser.add_argument("--seeds", type=int, help="stop after this many")
     parser.add_argument("--grants", type=int, default=1_000_000, help="or after this many")
@@ -58,8 +67,10 @@ def parse_arguments():
     parser.add_argument("--failures", type=int, default=100, help="or once this many have failed")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--lua", choices=LUAS, default=QUICKEST_LUA)
-    parser.add_argument("--plot", choices=PLOTS, help="deal this in every world")
-    parser.add_argument("--without", choices=PROTECTIONS, help="take this protection out")
+    parser.add_argument("--plot", choices=PLOTS[on], help="deal this in every world")
+    parser.add_argument(
+        "--without", choices=PROTECTIONS[on].PROTECTIONS, help="take this protection out"
+    )
     return parser.parse_args()
 
 

@@ -10,7 +10,7 @@ from django.db import connections
 from django.db.utils import ConnectionHandler
 
 from django_redislock.conf import DATABASE_BACKEND
-from django_redislock.models import EventRow, Fence, LockRow, TallyRow
+from django_redislock.models import EpochRow, EventRow, Fence, LockRow, TallyRow, WaiterRow
 
 from ..app.models import Account, Order
 from .mariadb import mariadb
@@ -24,7 +24,7 @@ def sqlite():
         yield {"ENGINE": "django.db.backends.sqlite3", "NAME": f"{folder}/db", "OPTIONS": options}
 
 
-LOCK_TABLES = (LockRow, EventRow, TallyRow)
+LOCK_TABLES = (LockRow, WaiterRow, EpochRow, EventRow, TallyRow)
 KINDS = {"sqlite": sqlite, "postgresql": postgres, "mariadb": mariadb}
 
 

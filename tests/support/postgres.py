@@ -86,6 +86,10 @@ class Postgres:
         return self
 
     def __exit__(self, *exc_info):
+        self.close()
+
+    def close(self):
+        """It crashes, and its files are deleted."""
         self._stack.close()
 
     def _command_for_data(self):

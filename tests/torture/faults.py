@@ -1,13 +1,14 @@
 """The faults. One that lasts leaves its end with `until`, so that others can come meanwhile."""
 
 import contextlib
+import time
 
 from redis.exceptions import OutOfMemoryError
 
 from django_redislock.backends.database.table import TABLE
 
 from ..support.deployments import FAST_SYNC, start_replica
-from ..support.postgres import connect
+from ..support.postgres import Standby, connect
 
 
 def flush(rig, until):
@@ -120,8 +121,21 @@ def crash_server(rig, until):
     rig.server.start()
 
 
+def promote_standby(rig, until):
+    old = rig.server
+    standby = rig.stack.enter_context(Standby(old, *rig.options))
+    standby.catch_up()
+    standby.disconnect()
+    time.sleep(rig.chance.choice([0.1, 0.5, 2]))  # nothing of this time reaches the new primary
+    old.close()
+    standby.promote()
+    rig.server = standby
+    for proxy in rig.proxies:
+        proxy.target_port = standby.port
+
+
 _ANYWHERE = (lose_replies, delay_requests, cut_network, stall_network, pause_workers, kill_worker)
-ON_POSTGRESQL = (*_ANYWHERE, drop_sessions, lock_table, crash_server)
+ON_POSTGRESQL = (*_ANYWHERE, drop_sessions, lock_table, crash_server, promote_standby)
 ON_REDIS = (
     *_ANYWHERE,
     flush,

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from django_redislock.backends.redis import scripts
 from django_redislock.contract.messages import GRACE
-from django_redislock.models import EventRow, LockRow, TallyRow
 
 from ..support.children import Child
-from ..support.databases import database_settings
+from ..support.databases import LOCK_TABLES, database_settings
 from ..support.deployments import FAST_SYNC
 from ..support.locks import leftovers
 from ..support.postgres import Postgres, connect, create_tables
@@ -21,6 +20,7 @@ from ..support.servers import RedisServer
 from ..support.waiting import wait_until
 from . import history
 from .faults import ON_POSTGRESQL, ON_REDIS, can_hide_a_holder
+from .shortages import deal_shortages
 from .workers import SLOW_TTL, TTL, list_taken, sweep, work
 
 FAILURES = (
@@ -29,6 +29,7 @@ FAILURES = (
     "fences that fell",
     "lost fenced updates",
     "left behind",
+    "healthy holders lost",
 )
 KINDS = ("sync", "sync", "async", "async")
 DURATIONS = (0.1, TTL * 1.2, GRACE * 1.2)  # a moment, or longer than a lease, or than the grace
@@ -47,11 +48,15 @@ def torture(seed, grants, seconds, on="redis", faults=None, kinds=KINDS, duratio
                 hand, deck = deck[:size], deck[size:]
                 rig.deal(hand)
                 dealt.update(fault.__name__ for fault in hand)
+            if faults is rig.faults:
+                rig.deal_shortages(dealt)
         return rig.finish(), dealt
 
 
 class Rig:
     """A subclass brings the server that has the locks. The fenced counters are on a Redis."""
+
+    healthy_holders_lost = 0
 
     def __init__(self, stack, seed, kinds, durations):
         self.durations = durations
@@ -87,6 +92,9 @@ class Rig:
             self.last()
         if can_hide_a_holder(faults):
             self.unsafe_periods.append((started, time.monotonic() + GRACE))
+
+    def deal_shortages(self, dealt):
+        """Only Redis's rig has them."""
 
     def make_progress(self):
         goal = self.grants() + self.chance.randint(300, 600)
@@ -125,6 +133,7 @@ class Rig:
             "fences that fell": found["fences that fell"],
             "lost fenced updates": sum(map(history.lost_updates, writes)),
             "left behind": len(self.left_behind()),
+            "healthy holders lost": self.healthy_holders_lost,
         }
 
 
@@ -140,6 +149,9 @@ class RedisRig(Rig):
 
     def take_snapshot(self):
         self.server.client.save()
+
+    def deal_shortages(self, dealt):
+        self.healthy_holders_lost += deal_shortages(self, dealt)
 
     def make_progress(self):
         """All workers are back, and work goes on."""
@@ -165,14 +177,13 @@ class RedisRig(Rig):
 
 class PostgresRig(Rig):
     faults = ON_POSTGRESQL
-    requests = (b"old.tickets = ''", b"old.version = ", b"tickets = '', holder", b"clock.now")
+    requests = (b"old.tickets = ''", b"AND version = ", b"tickets = '', holder", b"SELECT 'clock'")
+    # A crash then undoes each commit that did not itself ask to wait.
+    options = ("synchronous_commit=off", "wal_writer_delay=10s")
 
     def start_server(self):
-        # A crash then undoes each commit that did not itself ask to wait.
-        server = self.stack.enter_context(
-            Postgres("synchronous_commit=off", "wal_writer_delay=10s")
-        )
-        create_tables(server.entry, LockRow, EventRow, TallyRow)
+        server = self.stack.enter_context(Postgres(*self.options))
+        create_tables(server.entry, *LOCK_TABLES)
         with connect(server.port) as admin:
             admin.execute("CHECKPOINT")
         return server

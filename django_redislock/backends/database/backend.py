@@ -1,122 +1,103 @@
-"""The backend's interface, made of the rules, the table and the poller."""
+"""The backend's interface. It gives the link a store to run its jobs, and its poller a thread."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ...conf import Config
 from ...contract.info import FoundNames, LockInfo
-from ...contract.messages import TIMEOUT, Intent, Outcome, Reply, Request, Slow, TimedOut
+from ...contract.messages import TIMEOUT, Outcome, Request, Unreachable
 from ...contract.report import ServerReport
 from ...exceptions import LockUnavailable
 from ...history.recorder import History
 from ...utils import testruns
+from ...utils.batches import batches
 from ...utils.clock import monotonic
+from ...utils.threads import Daemon, ThreadAlarm
 from .. import retire_backends
 from ..base import BaseBackend
 from . import health
+from .exchange import Exchange
 from .history import DatabaseHistory
-from .poller import Poller, Watched, process_row
-from .rules import SECOND, Answer, Lock
+from .link import Link
+from .poller import PAUSE_FOR_HOLDERS, process_row
+from .rules import Lock
 from .store import Store
-from .table import Conflict, Table
+from .table import BATCH, Table
+
+logger = logging.getLogger("django_redislock")
 
 _SWEEP_EVERY = 60.0
-
-
-Step = tuple[Request, Intent]
 
 
 class DatabaseBackend(BaseBackend):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._store = Store(config, self._begin_test)
+        self._store = Store(config, on_test_run=self._begin_test, on_hint=self._hear_hint)
         self.history = History(DatabaseHistory(self._store, config.key_prefix), config.history)
-        self._poller = Poller(self, self._store, self._sweep)
-        self._used_at = self._sweep_at = self._hung_until = 0.0
-        self._in_test = self._closed = False
+        self._link: Link | None = None  # from the first exchange on
+        self._poller_alarm = ThreadAlarm()
+        self._poller_thread = Daemon("poller", self._run_poller)
+        self._used_at = 0.0
+        self._sweep_at = 0.0
+        self._in_test = False
+        self._closed = False
 
     # Requests.
 
     async def exchange(
         self, requests: Sequence[Request], timeout: float = TIMEOUT
     ) -> list[Outcome]:
-        steps = [(request, intent) for request in requests for intent in request.intents]
-        for _, intent in steps:
-            if intent.state in ("leaving", "resting"):
-                self._poller.watched.pop(intent.id, None)
-        if monotonic() < self._hung_until and all(map(_can_be_left_to_the_keeper, requests)):
-            return [Slow("The database has just failed to answer in time.")] * len(requests)
+        link = self._link or self._make_link()
         try:
-            if not all(request.intents for request in requests):  # one is a heartbeat
-                self._poller.poll(timeout)
-            job = functools.partial(self._decide, steps)
-            answers = iter(self._store.run(job, timeout, requests[0].by_keeper) if steps else ())
-        except LockUnavailable as error:
-            if isinstance(error, TimedOut):
-                self._hung_until = monotonic() + TIMEOUT
-            return [error] * len(requests)
+            self._poller_thread.start()  # first, so that no holder goes without
+        except RuntimeError as error:
+            return [Unreachable(f"Locks need a thread: {error}.")] * len(requests)
+        outcomes = link.exchange(requests, timeout)
         self._used_at = monotonic()
-        self._poller.start()
-        return [self._reply(request, answers) for request in requests]
+        return outcomes
 
-    def _decide(self, steps: list[Step], table: Table) -> list[Answer]:
-        if len(steps) == 1 and (answer := _short_cut(table, *steps[0])):
-            return [answer]
-        # A write decides one row, so an ask for several names keeps this answer.
-        answers = [Answer("apart")] * len(steps)
-        positions: dict[str, list[int]] = {}
-        for position, (request, intent) in enumerate(steps):
-            if request.kind != "ask" or len(request.intents) == 1:
-                positions.setdefault(intent.name, []).append(position)
+    def _make_link(self) -> Link:
+        assert self.observer  # it is attached before the first exchange
+        link = Link(
+            run=self._store.run,
+            observer=self.observer,
+            clock=monotonic,
+            wake_poller=self._poller_alarm.ring,
+            on_write=self._record_expiries,
+            address=self.config.database,
+        )
+        with self._attached:
+            self._link = self._link or link
+        return self._link
 
-        def apply_rules(lock: Lock) -> None:
-            for position in positions[lock.name]:
-                answers[position] = _answer(lock, *steps[position])
-
-        self._update(table, positions, apply_rules)
-        return answers
-
-    def _update(self, table: Table, names: Collection[str], change: Callable[[Lock], None]) -> None:
-        """Change each lock atomically. Each try that fails has let another process through."""
-        while names:
-            locks = list(table.read(names))
-            for lock in locks:
-                change(lock)
-            changed = [lock for lock in locks if lock.changed]
-            written = table.write(changed) if changed else []
-            names = {lock.name for lock in changed} - {lock.name for lock in written}
-            for lock in written:
-                self._poller.notice_write(lock)
-                self._record_expiries(lock)
-
-    def _watch(self, request: Request, intent: Intent, answer: Answer) -> None:
-        if answer.verdict in ("granted", "queued"):
-            self._poller.watch(intent.id, Watched(intent.name, answer.fence))
-        elif request.kind == "ask":
-            self._poller.watched.pop(intent.id, None)
-        elif answer.verdict == "stands" and intent.state == "resting":
-            # The database won't forget it, so its process has nothing more to do for it.
-            self._poller.tell("adopted", intent.id)
-        elif intent.fence and (watched := self._poller.watched.get(intent.id)):
-            watched.fence = max(watched.fence, intent.fence)
-
-    def _reply(self, request: Request, answers: Iterator[Answer]) -> Reply:
-        """It takes one of the answers for each of the request's intents."""
-        verdicts = []
-        for intent in request.intents:
-            answer = next(answers)
-            self._watch(request, intent, answer)
-            verdicts.append(answer.verdict)
-        if request.kind == "ask":  # all its intents have the same answer
-            return Reply(self._poller.subscription, verdicts[:1], answer.fence, answer.holder)
-        return Reply(self._poller.subscription, verdicts)
+    def _hear_hint(self, ticket_id: str) -> None:
+        if self._link:
+            self._link.poller.hear_hint(ticket_id)
 
     def _record_expiries(self, lock: Lock) -> None:
         for ticket in lock.expired if lock.name else ():
             self.history.record_expiry(lock.name, ticket.as_holder(lock.now))
+
+    # The poller's thread.
+
+    def _run_poller(self) -> None:
+        assert self._link
+        poller = self._link.poller
+        while True:
+            self._poller_alarm.wait(min(poller.due_at - monotonic(), PAUSE_FOR_HOLDERS))
+            if self._closed:
+                return
+            try:
+                poller.poll()
+                self._sweep()
+            except LockUnavailable as error:  # the keeper warns of it
+                logger.debug("Polling for locks failed: %s", error)
+            except Exception:
+                logger.exception("Polling for locks failed.")
 
     def _sweep(self) -> None:
         """Only a process that takes locks sweeps, so an idle one needs no connection."""
@@ -129,44 +110,66 @@ class DatabaseBackend(BaseBackend):
     # Operators.
 
     def find_names(self, wanted: Callable[[str], bool], quick: bool = False) -> FoundNames:
-        return FoundNames(list(filter(wanted, self._store.run_with_retry(Table.names))), True)
+        names = self._store.run_with_retry(Table.names)
+        return FoundNames(list(filter(wanted, names)), complete=True)
 
     def inspect(self, names: Sequence[str]) -> list[LockInfo]:
-        taken = [lock for lock in self._read(names) if lock.holders]
-        processes = self._read({process_row(id_) for lock in taken for id_ in lock.holders})
-        heard_at = {row.name: row.written_at / SECOND for row in processes}
+        taken = [lock for lock in self._read(names, whole_lines=True) if lock.occupants()]
+        processes = {process_row(one.id) for lock in taken for one in lock.occupants()}
+        heard_at = {row.name: row.written_at for row in self._read(processes)}
         return [
             lock.describe(self.config.alias, lambda id_: heard_at[process_row(id_)])
             for lock in taken
         ]
 
     def any_taken(self, names: Sequence[str]) -> bool:
-        return any(lock.holders for lock in self._read(names))
+        return any(lock.occupants() for lock in self._read(names))
 
     def may_be_passed_on(self, name: str, holder_id: str) -> bool:
         [lock] = self._read([name])
         return holder_id not in lock.holders or lock.holders[holder_id].passed_on
 
-    def _read(self, names: Collection[str]) -> list[Lock]:
-        return self._store.run_with_retry(lambda table: list(table.read(names))) if names else []
-
     def force_release(self, name: str, holder_id: str) -> bool:
-        revoked: list[bool] = []
+        results: list[bool] = []
 
         def revoke(lock: Lock) -> None:
             # If only the reply to the first try was lost, the second finds the work done.
-            revoked.append(lock.revoke(holder_id) or (any(revoked) and holder_id in lock.revoked))
+            was_done = any(results) and holder_id in lock.revoked
+            results.append(lock.revoke(holder_id) or was_done)
 
-        self._store.run_with_retry(lambda table: self._update(table, [name], revoke))
-        return revoked[-1]
+        self._change([name], revoke)
+        return results[-1]
+
+    def report_expiries(self) -> None:
+        def drop_expired(lock: Lock) -> None:
+            lock.needs_whole_row = bool(lock.expired) or not lock.occupants()
+
+        self._change(self._store.run_with_retry(Table.stored_names), drop_expired)
 
     def examine(self) -> Iterator[ServerReport]:
         database = self._store.open()
         yield ServerReport(database.title, health.examine(database), lambda name: True)
 
+    def _read(self, names: Collection[str], whole_lines: bool = False) -> list[Lock]:
+        if not names:
+            return []
+        return self._store.run_with_retry(lambda table: table.read(names, whole_lines=whole_lines))
+
+    def _change(self, names: Sequence[str], change: Callable[[Lock], None]) -> None:
+        def on_write(lock: Lock) -> None:
+            self._record_expiries(lock)
+            if self._link:
+                self._link.poller.notice_write(lock)
+
+        def job(some: Sequence[str], table: Table) -> None:
+            Exchange(table, process="", on_write=on_write).change(some, change)
+
+        for some in batches(names, BATCH):
+            self._store.run_with_retry(functools.partial(job, some))
+
     def close(self) -> None:
         self._closed = True
-        self._poller.stop()
+        self._poller_alarm.ring()
         if not self._in_test:  # else the test's end needs it
             self._store.close()
 
@@ -181,40 +184,14 @@ class DatabaseBackend(BaseBackend):
         testruns.cancel(self._end_test)
         if self.observer:
             with contextlib.suppress(LockUnavailable):
-                for lock in self._read(self.find_names(bool).names):
-                    for id_ in lock.holders:
-                        if id_.startswith(self.observer.process):
-                            self.force_release(lock.name, id_)
+                self._free_locks_of(self.observer.process)
         self._in_test = False
         retire_backends(DatabaseBackend)
         if self._closed:
             self.close()
 
-
-def _can_be_left_to_the_keeper(request: Request) -> bool:
-    """A caller that has given up need not sit through more timeouts to withdraw its ticket."""
-    never_granted = not any(intent.fence for intent in request.intents)
-    return request.kind == "unlock" and never_granted and not request.by_keeper
-
-
-def _short_cut(table: Table, request: Request, intent: Intent) -> Answer | None:
-    """A lock that nobody else wants is taken in one statement, and freed in one."""
-    try:
-        if request.kind == "ask" and not request.adopts and (fence := table.take_if_empty(intent)):
-            return Answer("granted", fence)
-        is_plain_unlock = request.kind == "unlock" and intent.fence and not intent.tombstone
-        if is_plain_unlock and table.free_if_alone(intent):
-            return Answer("freed")
-    except Conflict:
-        pass
-    return None
-
-
-def _answer(lock: Lock, request: Request, intent: Intent) -> Answer:
-    if request.kind == "unlock":
-        return lock.unlock(intent)
-    if request.kind == "renew":
-        return lock.renew(intent)
-    if request.adopts:
-        return lock.adopt(intent, *request.adopts)
-    return lock.ask(intent, request.may_queue)
+    def _free_locks_of(self, process: str) -> None:
+        for lock in self._read(self.find_names(bool).names):
+            for id_ in lock.holders:
+                if id_.startswith(process):
+                    self.force_release(lock.name, id_)

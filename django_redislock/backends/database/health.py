@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from ...contract.messages import TIMEOUT
 from ...contract.report import Finding, Level
 from ...exceptions import LockUnavailable
-from .servers import IS_DIRECT, Server
+from .connection import IS_DIRECT
+from .servers import Server
 from .sqlite import MEMORY, File
 from .table import TABLE, Execute
 
 _LAGGING = (
-    "After a failover to one that lags, a lock can have two holders until the first is told, "
-    "within about a second. Use synchronous replication, or fenced=True."
+    "Holders put their locks back after a failover, but a min_hold or a hand-over whose process "
+    "has exited can be lost. Synchronous replication prevents that."
 )
 
 
@@ -22,9 +23,10 @@ def examine(opened: Server | File) -> list[Finding]:
         if opened.path == MEMORY:
             return [Finding(Level.FAILED, "file", "In memory, locks exclude no other process.")]
         return [Finding(Level.OK, "file", "Its locks exclude the processes of this host only.")]
+    alias = opened.database.alias
     checks = _examine_mysql if opened.database.vendor == "mysql" else _examine_postgresql
     try:
-        return opened.run(lambda execute: list(checks(execute, opened.database.alias)), TIMEOUT)
+        return opened.run(lambda access: list(checks(access.execute, alias)), TIMEOUT)
     except LockUnavailable as error:
         return [Finding(Level.FAILED, "server", str(error))]
 

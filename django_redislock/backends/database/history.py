@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from ...history.events import KINDS
 from ...history.store import CountedBy, HistoryStore, Tally, digest
+from ...utils.batches import batches
 from .store import Store
-from .table import EVENTS, TALLIES, Table, batches, placeholders
+from .table import BATCH, EVENTS, TALLIES, Table, placeholders
 
 _TALLY_COLUMNS = ("hour", "lock_key", "waited", "turned_away", "total_wait", "longest_wait")
 # What an insert does to a row that is there already. A column in braces is its new value.
@@ -78,7 +79,7 @@ class DatabaseHistory(HistoryStore):
         def upsert(table: Table) -> None:
             new = {column: table.new_value.format(column) for column in columns}
             update = on_conflict.format(table=part.table, greatest=table.greatest, **new)
-            for batch in batches(rows):
+            for batch in batches(rows, BATCH):
                 table.execute(
                     f"INSERT INTO {part.table} (id, {', '.join(columns)}) "
                     f"VALUES {', '.join(f'({placeholders(row)})' for row in batch)} "
@@ -96,7 +97,7 @@ class DatabaseHistory(HistoryStore):
 
     def _delete(self, part: _Part, ids: Sequence[str]) -> None:
         def delete(table: Table) -> None:
-            for batch in batches([part.start + id_ for id_ in ids]):
+            for batch in batches([part.start + id_ for id_ in ids], BATCH):
                 sql = f"DELETE FROM {part.table} WHERE id IN ({placeholders(batch)})"
                 table.execute(sql, batch)
 

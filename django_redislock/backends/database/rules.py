@@ -1,172 +1,154 @@
 """Who holds a lock, and who is next. Nothing here has a clock or does I/O.
 
+A `Lock` is made from what one statement has read. Requests change it, and it notes what must
+then be written: to the lock's row, and to the line of waiters. Nobody is made a holder in its
+absence. A waiter whose turn has come is only *admitted*, which keeps others behind it until it
+asks again or its short lease ends.
+
+After a failover the row may be an old one. A holder's ticket from an earlier epoch is then
+*unconfirmed*: its process may be about to renew it, or may have released it. Nothing is granted
+while the epoch's grace lasts. After that, the first grant drops the unconfirmed tickets.
+
 The Lua scripts have the same rules, and `tests/backends/test_rules.py` compares the two.
-Times are microseconds by the database's clock.
 """
 
 from __future__ import annotations
 
-import functools
+import itertools
 import json
-import math
-import os
-import socket
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ...contract.info import HolderInfo, LockInfo, WaiterInfo
-from ...contract.messages import EXCLUSIVE, LONGEST_DELAY, SHARED, Intent, Terms, Verdict
+from ...contract.info import HolderInfo, LockInfo
+from ...contract.messages import EXCLUSIVE, LONGEST_DELAY, SHARED, Intent, Verdict
 from ...exceptions import LockUnavailable
+from .tickets import (
+    EMPTY,
+    FORMAT,
+    SECOND,
+    WAITER_LEASE,
+    Row,
+    StoredEpoch,
+    Ticket,
+    lease_of,
+    to_json,
+)
 
-SECOND = 1_000_000
-FORMAT = 1
+FRONT_OF_LINE = 16  # only so many waiters are read, and so admitted at once
 
-_WAITER_LEASE = 2 * SECOND
 _CHECK_IN_AFTER = 0.6 * SECOND  # waiters ask more often than their lease needs a write
 _TOMBSTONE_LASTS = int(LONGEST_DELAY * SECOND)
-
-_EMPTY: dict[str, Any] = {"format": FORMAT, "tickets": [], "left": {}, "revoked": {}}
-_compact_json = json.JSONEncoder(separators=(",", ":"), default=vars).encode
-
-
-@dataclass(eq=False)
-class Ticket:
-    id: str
-    state: str  # waiting, holding or resting
-    mode: str
-    ttl: int
-    since: int
-    renewed: int
-    expires: int
-    fence: int
-    host: str
-    pid: int
-    label: str
-    max_hold: float | None
-    stuck_after: float | None
-    finishing: bool = False
-    offered: bool = False  # it was granted in its absence, and has not asked since
-    passed_on: bool = False  # the thread or task that took it no longer has it
-    proof: str = ""
-    sender: Ticket | None = None  # the hand-over that it has adopted, until its first renewal
-
-    @classmethod
-    def waiter(cls, intent: Intent, now: int) -> Ticket:
-        terms = intent.terms
-        return cls(
-            id=intent.id,
-            state="waiting",
-            mode=terms.mode,
-            ttl=lease_of(intent),
-            since=now,
-            renewed=now,
-            expires=now + _WAITER_LEASE,
-            fence=0,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            label=terms.label,
-            max_hold=terms.max_hold,
-            stuck_after=terms.stuck_after,
-        )
-
-    @classmethod
-    def load(cls, fields: dict[str, Any]) -> Ticket:
-        """A later release may have added fields."""
-        known = {name: fields[name] for name in cls.__dataclass_fields__ if name in fields}
-        known["sender"] = known["sender"] and cls.load(known["sender"])
-        return cls(**known)
-
-    @property
-    def mode_name(self) -> str:
-        return self.mode if self.mode in (EXCLUSIVE, SHARED) else "semaphore"
-
-    def as_holder(self, now: int, heard_at: float | None = None) -> HolderInfo:
-        return HolderInfo(
-            id=self.id,
-            host=self.host,
-            pid=self.pid,
-            label=self.label,
-            held_for=(now - self.since) / SECOND,
-            expires_in=(self.expires - now) / SECOND,
-            fence=self.fence,
-            renewed_ago=(now - self.renewed) / SECOND,
-            ttl=self.ttl / SECOND,
-            max_hold=self.max_hold,
-            resting=self.state == "resting" and not self.proof,
-            stuck_after=self.stuck_after,
-            in_transit=bool(self.proof),
-            finishing=self.finishing,
-            heard_at=heard_at,
-        )
-
-    def as_waiter(self, now: int) -> WaiterInfo:
-        waited = (now - self.since) / SECOND
-        return WaiterInfo(self.id, self.host, self.pid, self.label, self.mode_name, waited)
-
-
-class Row(NamedTuple):
-    """A lock as it is stored."""
-
-    tickets: str = ""  # empty if the lock is free, and has no tombstone
-    fence: int = 0  # the last one given
-    expires: int = 0  # after this, nothing in it matters but the fence
-    holder: str = ""  # the id of a plain holder that is alone in the row
+_NO_EPOCH = StoredEpoch()
 
 
 class Answer(NamedTuple):
     verdict: Verdict
     fence: int = 0
     holder: HolderInfo | None = None
+    is_next: bool = False  # of a waiter: no other is ahead of it
+
+
+class Edit(NamedTuple):
+    """A change to one ticket, as a replacement in the row's text."""
+
+    old: str
+    new: str
 
 
 class Lock:
     """One name's tickets, as they are at `now`. Those that have expired are left out."""
 
-    def __init__(self, name: str, now: int, row: Row) -> None:
-        stored = json.loads(row.tickets) if row.tickets else _EMPTY
+    def __init__(
+        self,
+        name: str,
+        now: int,
+        row: Row,
+        line: Iterable[Ticket] = (),
+        epoch: StoredEpoch = _NO_EPOCH,
+    ) -> None:
+        """`line` has the live waiters at the front, and those that the requests are about."""
+        stored = json.loads(row.tickets) if row.tickets else EMPTY
         if stored["format"] != FORMAT:
             raise LockUnavailable(
                 f"Lock {name!r} has format {stored['format']}, and this release knows {FORMAT}."
             )
-        self.name, self.now, self.fence = name, now, row.fence
+        self.name = name
+        self.now = now
+        self.fence = row.fence
         self.written_at = row.expires  # of a row that is empty
+        self.is_recovering = now < epoch.opens
+        self._epoch_id = epoch.id
+
         self.holders: dict[str, Ticket] = {}
-        self.waiters: dict[str, Ticket] = {}  # in order of arrival
+        self.unconfirmed: dict[str, Ticket] = {}
         self.expired: list[Ticket] = []  # holders that were left out
+        self._waiters_in_row: list[Ticket] = []  # release 0.3 keeps its own there
+        self._stored_fields: dict[str, dict[str, Any]] = {}  # by id
+        for fields in stored["tickets"]:
+            self._load(fields, row)
+        waiters = sorted([*line, *self._waiters_in_row], key=attrgetter("since", "id"))
+        self.waiters = {one.id: one for one in waiters if one.id not in self.holders}
         # Tombstones, by id, with their ends: of tickets that must not come back, and of holders
         # whose lock was taken from them.
         self.left: dict[str, int] = {id_: end for id_, end in stored["left"].items() if end > now}
         self.revoked = {id_: end for id_, end in stored["revoked"].items() if end > now}
-        self.changed = False
+
+        # What is to be written to the row.
+        self.needs_whole_row = False
         self.promised = False  # someone will rely on the change, so it must survive a crash
-        for ticket in map(Ticket.load, stored["tickets"]):
-            if ticket.state == "holding" and not ticket.fence:  # see `first_ticket`
-                ticket.fence, ticket.expires = row.fence, row.expires
-                ticket.since = ticket.renewed = row.expires - ticket.ttl
-            if ticket.expires >= now:
-                (self.waiters if ticket.state == "waiting" else self.holders)[ticket.id] = ticket
-            elif ticket.state != "waiting" and not ticket.offered:
+        self._edited: dict[str, Ticket] = {}  # by id
+        # What is to be written to the line.
+        self.joined: list[Ticket] = []
+        self.checked_in: list[str] = []
+        self.departed: list[str] = []
+        self.displaced: list[str] = []  # holders that others have taken it from, or taken it over
+
+    def _load(self, fields: dict[str, Any], row: Row) -> None:
+        ticket = Ticket.load(fields)
+        self._stored_fields[ticket.id] = fields
+        is_holding = ticket.state == "holding"
+        if is_holding and not ticket.fence:  # see `first_ticket`
+            ticket.fence = row.fence
+            ticket.expires = row.expires
+            ticket.since = ticket.renewed = row.expires - ticket.ttl
+        is_unconfirmed = is_holding and ticket.epoch not in (0, self._epoch_id)
+        if ticket.expires < self.now:
+            if not (ticket.state == "waiting" or ticket.offered or is_unconfirmed):
                 self.expired.append(ticket)
+        elif ticket.state == "waiting":
+            self._waiters_in_row.append(ticket)
+        elif is_unconfirmed:
+            self.unconfirmed[ticket.id] = ticket
+        else:
+            self.holders[ticket.id] = ticket
 
     # Requests.
 
     def ask(self, intent: Intent, may_queue: bool) -> Answer:
         if intent.id in self.left:
             return Answer("gone")
-        is_new = intent.id not in self.holders and intent.id not in self.waiters
-        if is_new:
-            self.waiters[intent.id] = Ticket.waiter(intent, self.now)
-        self._admit_waiters()
         if ticket := self.holders.get(intent.id):
             return self._grant(ticket)
-        if may_queue:
-            self.changed |= is_new
-            self._check_in(self.waiters[intent.id])
-            return Answer("queued")
-        self.changed |= not is_new
-        del self.waiters[intent.id]
-        return Answer("busy", holder=self.tickets[0].as_holder(self.now))
+        is_new = intent.id not in self.waiters
+        if is_new:
+            self.waiters[intent.id] = Ticket.waiter(intent, self.now)
+        ticket = self.waiters[intent.id]
+        is_admitted = ticket in self.admitted()
+        if (may_queue or self.is_recovering) and not is_admitted:
+            if is_new:
+                self.joined.append(ticket)
+            self._check_in(ticket)
+            is_next = next(iter(self.waiters)) == ticket.id
+            return Answer("recovering" if self.is_recovering else "queued", is_next=is_next)
+        del self.waiters[ticket.id]
+        if not is_new:
+            self.departed.append(ticket.id)
+        if is_admitted:
+            self._make_holder(ticket)
+            return self._grant(ticket)
+        return Answer("busy", holder=self.occupants()[0].as_holder(self.now))
 
     def adopt(self, intent: Intent, sender_id: str, proof: str) -> Answer:
         """Take over a lock that is in transit.
@@ -176,10 +158,16 @@ class Lock:
         """
         if intent.id in self.left:
             return Answer("gone")
+        if self.is_recovering:
+            return Answer("recovering")
         if ticket := self.holders.get(intent.id):
             return self._grant(ticket)
-        with_proof = (t for t in self.holders.values() if (t.sender or t).proof == proof)
-        if not (holder := self.holders.get(sender_id) or next(with_proof, None)):
+        earlier_try = self.unconfirmed.get(intent.id)
+        if earlier_try and earlier_try.sender and self._has_room(earlier_try):
+            self.holders[earlier_try.sender.id] = earlier_try.sender
+        with_proof = (one for one in self.holders.values() if (one.sender or one).proof == proof)
+        holder = self.holders.get(sender_id) or next(with_proof, None)
+        if not holder:
             return Answer("gone")
         sender = holder.sender or holder
         is_silent_adopter = holder.sender and holder.renewed + holder.ttl < self.now
@@ -189,136 +177,255 @@ class Lock:
             return Answer("gone")
         del self.holders[holder.id]
         self._add_tombstone(self.left, holder.id)
-        ticket = replace(Ticket.waiter(intent, self.now), sender=sender, expires=sender.expires)
+        self.displaced.append(holder.id)
+        ticket = Ticket.waiter(intent, self.now)
         self._make_holder(ticket)
+        ticket.sender = sender
+        ticket.expires = sender.expires
         return self._grant(ticket)
 
     def renew(self, intent: Intent) -> Answer:
-        ticket = (self.waiters if intent.state == "waiting" else self.holders).get(intent.id)
-        if ticket and ticket.fence > intent.fence:  # a delayed request was granted anew
-            ticket = None
-        elif ticket and intent.state == "waiting":
-            self._check_in(ticket)
-        elif ticket and intent.state in ("resting", ticket.state):
-            self._extend(ticket, intent)
-        self._admit_waiters()
-        if ticket and intent.state == ticket.state:
+        if intent.state == "waiting":
+            stands = self._keep_waiting(intent)
+        elif intent.state == "expiring":
+            self._shorten(intent)
+            stands = False
+        else:
+            stands = self._keep_holding(intent)
+        if stands:
             return Answer("stands")
         if intent.id in self.revoked:
             return Answer("revoked")
         return Answer("freed" if intent.id in self.left else "gone")
 
     def unlock(self, intent: Intent) -> Answer:
-        held = self.holders.pop(intent.id, None)
-        self.changed |= bool(held or self.waiters.pop(intent.id, None))
-        if held and held.sender and not intent.fence and held.sender.expires >= self.now:
-            self.holders[held.sender.id] = held.sender  # the adopter's work never began
-            held = None
-        elif held and 0 < intent.fence < held.fence:
-            # A delayed request was granted anew, so the caller's own grant had ended before.
-            self._add_tombstone(self.revoked, intent.id)
-            held = None
+        if self.waiters.pop(intent.id, None):
+            self.departed.append(intent.id)
+        ticket = self.holders.pop(intent.id, None) or self.unconfirmed.pop(intent.id, None)
+        if ticket:
+            was_held = self._let_go(ticket, intent)
+        else:
+            # Nothing is granted during the grace, so a holder that was forgotten is still alone.
+            was_held = self.is_recovering and self._may_come_back(intent)
         if intent.tombstone:
             self._add_tombstone(self.left, intent.id)
-        self._admit_waiters()
-        return Answer("freed" if held else "revoked" if intent.id in self.revoked else "gone")
+        if was_held:
+            return Answer("freed")
+        return Answer("revoked" if intent.id in self.revoked else "gone")
 
     def revoke(self, holder_id: str) -> bool:
-        if ticket := self.holders.pop(holder_id, None):
-            # A holder that is at work may ask after its lock until its lease ends.
-            until = ticket.expires if ticket.state == "holding" else self.now
-            self._add_tombstone(self.revoked, ticket.id, until)
-            self.promised = True
-        self._admit_waiters()
-        return ticket is not None
-
-    # The steps that they share.
-
-    def _admit_waiters(self) -> None:
-        """A waiter may be dead, so it has only the rest of its waiter's lease until it asks."""
-        while (ticket := next(iter(self.waiters.values()), None)) and self._has_room(ticket):
-            self._make_holder(self.waiters.pop(ticket.id))
-            ticket.offered, ticket.expires = True, min(ticket.expires, self.now + ticket.ttl)
-
-    def _has_room(self, ticket: Ticket) -> bool:
-        if not self.holders:
-            return True
-        if ticket.mode == EXCLUSIVE or ticket.mode != next(iter(self.holders.values())).mode:
+        ticket = self.holders.pop(holder_id, None) or self.unconfirmed.pop(holder_id, None)
+        if not ticket:
             return False
-        return ticket.mode == SHARED or len(self.holders) < int(ticket.mode)
+        # A holder that is at work may ask after its lock until its lease ends.
+        start = ticket.expires if ticket.state == "holding" else self.now
+        self._add_tombstone(self.revoked, ticket.id, start)
+        self.displaced.append(ticket.id)
+        self.promised = True
+        return True
 
-    def _make_holder(self, ticket: Ticket) -> None:
-        # The clock keeps fences rising after the row has been swept.
-        self.fence = ticket.fence = max(self.fence + 1, self.now)
-        ticket.state, ticket.since, ticket.renewed = "holding", self.now, self.now
-        self.holders[ticket.id] = ticket
-        self.changed = True
+    def mark_passed_on(self, ticket: Ticket) -> None:
+        ticket.passed_on = True
+        self._edited[ticket.id] = ticket
 
-    def _grant(self, ticket: Ticket) -> Answer:
-        ticket.renewed, ticket.expires = self.now, max(ticket.expires, self.now + ticket.ttl)
-        ticket.offered = False
-        self.changed = self.promised = True
-        return Answer("granted", ticket.fence)
+    # Waiters.
+
+    def admitted(self) -> list[Ticket]:
+        """The waiters whose turn has come."""
+        if self.is_recovering:
+            return []
+        admitted: list[Ticket] = []
+        first = next(iter(self.holders.values()), None)
+        for ticket in itertools.islice(self.waiters.values(), FRONT_OF_LINE):
+            if first and not _fits(ticket, first, len(self.holders) + len(admitted)):
+                break
+            first = first or ticket
+            admitted.append(ticket)
+        return admitted
+
+    def _keep_waiting(self, intent: Intent) -> bool:
+        """False also if its turn has come, so that it asks."""
+        ticket = self.waiters.get(intent.id)
+        if not ticket:
+            return False
+        self._check_in(ticket)
+        return ticket not in self.admitted()
 
     def _check_in(self, ticket: Ticket) -> None:
         if self.now - ticket.renewed > _CHECK_IN_AFTER:
-            ticket.renewed, ticket.expires = self.now, self.now + _WAITER_LEASE
-            self.changed = True
+            ticket.renewed = self.now
+            ticket.expires = self.now + WAITER_LEASE
+            self.checked_in.append(ticket.id)
 
-    def _extend(self, ticket: Ticket, intent: Intent) -> None:
+    # Holders.
+
+    def _has_room(self, ticket: Ticket) -> bool:
+        first = next(iter(self.holders.values()), None)
+        return not first or _fits(ticket, first, len(self.holders))
+
+    def _make_holder(self, ticket: Ticket) -> None:
+        # The clock keeps fences rising after the row has been swept, or lost in a failover.
+        self.fence = ticket.fence = max(self.fence + 1, self.now)
+        ticket.state = "holding"
+        ticket.since = ticket.expires = self.now
+        self.holders[ticket.id] = ticket
+        self.unconfirmed.clear()
+        self.needs_whole_row = True
+
+    def _grant(self, ticket: Ticket) -> Answer:
+        self._confirm(ticket, ticket.ttl)
+        return Answer("granted", ticket.fence)
+
+    def _keep_holding(self, intent: Intent) -> bool:
+        ticket = self.holders.get(intent.id) or self._put_back(intent)
+        if not ticket or ticket.fence > intent.fence:  # a delayed request was granted anew
+            return False
+        if ticket.state == "resting" and intent.state == "holding":
+            return False  # the renewal comes late
         if intent.state != ticket.state or ticket.sender:  # its earlier expiry no longer counts
-            ticket.state, ticket.expires = intent.state, self.now
+            ticket.state = intent.state
+            ticket.expires = self.now
         if intent.fence > ticket.fence:  # names that are taken together share the highest
-            ticket.fence, ticket.since = intent.fence, self.now - int(intent.age * SECOND)
+            ticket.fence = intent.fence
+            ticket.since = self.now - int(intent.age * SECOND)
             self.fence = max(self.fence, intent.fence)
-        ticket.renewed, ticket.expires = self.now, max(ticket.expires, self.now + lease_of(intent))
-        ticket.proof, ticket.finishing, ticket.sender = intent.proof, intent.terms.finishing, None
-        self.changed = self.promised = True
+        ticket.proof = intent.proof
+        ticket.finishing = intent.terms.finishing
+        ticket.sender = None
+        self._confirm(ticket, lease_of(intent))
+        return True
+
+    def _confirm(self, ticket: Ticket, lease: int) -> None:
+        ticket.renewed = self.now
+        ticket.expires = max(ticket.expires, self.now + lease)
+        ticket.epoch = self._epoch_id
+        self._edited[ticket.id] = ticket
+        self.promised = True
+
+    def _shorten(self, intent: Intent) -> None:
+        ticket = self.holders.get(intent.id)
+        lease = lease_of(intent)
+        if ticket and ticket.state == "holding" and self.now + lease < ticket.expires:
+            ticket.ttl = lease
+            ticket.expires = self.now + lease
+            self._edited[ticket.id] = ticket
+
+    def _let_go(self, ticket: Ticket, intent: Intent) -> bool:
+        """Whether the ticket that has been taken out was the grant that its caller knows."""
+        # An edit can't take a ticket out of the text, so it leaves one that has long expired.
+        self._edited[ticket.id] = replace(ticket, expires=0, offered=True)
+        sender = ticket.sender
+        if sender and not intent.fence and sender.expires >= self.now and self._has_room(sender):
+            self.holders[sender.id] = sender  # the adopter's work never began
+            self.needs_whole_row = True
+            return False
+        if 0 < intent.fence < ticket.fence:
+            # A delayed request was granted anew, so the caller's own grant had ended before.
+            self._add_tombstone(self.revoked, intent.id)
+            return False
+        return True
 
     def _add_tombstone(self, tombstones: dict[str, int], id_: str, start: int = 0) -> None:
         tombstones[id_] = max(start, self.now) + _TOMBSTONE_LASTS
-        self.changed = True
+        self.needs_whole_row = True
 
-    # What is stored, and what operators see.
+    # Recovery.
+
+    def _may_come_back(self, intent: Intent) -> bool:
+        """Whether its process vouches for a ticket, and the row has nothing against it."""
+        has_tombstone = intent.id in self.revoked or intent.id in self.left
+        was_overtaken = intent.terms.mode == EXCLUSIVE and self.fence > intent.fence
+        return intent.restore and not has_tombstone and not was_overtaken
+
+    def _put_back(self, intent: Intent) -> Ticket | None:
+        """After the grace, only a ticket that is still there shows that nobody has come between."""
+        ticket = self.unconfirmed.get(intent.id)
+        if not (self._may_come_back(intent) and (ticket or self.is_recovering)):
+            return None
+        if not ticket:
+            ticket = Ticket.waiter(intent, self.now)
+            ticket.state = "holding"
+            ticket.ttl = int(intent.terms.ttl * SECOND)
+            ticket.expires = self.now
+        if ticket.fence > intent.fence or not self._make_room(ticket, intent.fence):
+            return None
+        self.unconfirmed.pop(ticket.id, None)
+        if self.waiters.pop(ticket.id, None):  # as it was before its grant
+            self.departed.append(ticket.id)
+        self.holders[ticket.id] = ticket
+        self.needs_whole_row = True
+        return ticket
+
+    def _make_room(self, ticket: Ticket, fence: int) -> bool:
+        """What the old rows have brought back gives way to a holder that was granted later."""
+        others = [one for one in self._stored_holders() if one.id != ticket.id]
+        rivals = [one for one in others if not ticket.can_share_with(one)]
+        if not all(self._gives_way(one, fence) for one in rivals):
+            return False
+        for rival in rivals:
+            self.holders.pop(rival.id, None)
+            self.unconfirmed.pop(rival.id, None)
+        for other in list(self.holders.values()):  # of a semaphore
+            if not self._has_room(ticket) and self._gives_way(other, fence):
+                del self.holders[other.id]
+        return self._has_room(ticket)
+
+    def _gives_way(self, ticket: Ticket, fence: int) -> bool:
+        is_at_work = ticket.state == "holding" and ticket.epoch == self._epoch_id
+        return ticket.fence < fence and not is_at_work
+
+    # What is stored.
 
     @property
-    def tickets(self) -> list[Ticket]:
-        return [*self.holders.values(), *self.waiters.values()]
+    def changed(self) -> bool:
+        """Whether its row is to be written."""
+        return self.needs_whole_row or bool(self._edited)
+
+    def _stored_holders(self) -> Iterator[Ticket]:
+        return itertools.chain(self.holders.values(), self.unconfirmed.values())
 
     def as_row(self) -> Row:
-        tickets = self.tickets
-        ends = [*(t.expires for t in tickets), *self.left.values(), *self.revoked.values()]
+        tickets = [*self._stored_holders(), *self._waiters_in_row]
+        ends = [*(one.expires for one in tickets), *self.left.values(), *self.revoked.values()]
         if not ends:
             return Row("", self.fence, self.now)
-        alone = len(ends) == len(self.holders) == 1 and tickets[0].state == "holding"
-        text = _compact_json(
-            _EMPTY | {"tickets": tickets, "left": self.left, "revoked": self.revoked}
+        is_alone = len(ends) == len(tickets) == 1 and tickets[0].state == "holding"
+        text = to_json(EMPTY | {"tickets": tickets, "left": self.left, "revoked": self.revoked})
+        return Row(text, self.fence, max(ends), tickets[0].id if is_alone else "")
+
+    def as_edits(self) -> list[Edit]:
+        """Unless it `needs_whole_row`, these hold whatever has become of the other tickets."""
+        return [
+            Edit(to_json(self._stored_fields[id_]), to_json(ticket))
+            for id_, ticket in self._edited.items()
+        ]
+
+    # What others see.
+
+    def occupants(self) -> list[Ticket]:
+        """Those who have the lock, or are about to."""
+        if self.is_recovering:
+            return list(self._stored_holders())
+        return [*self.holders.values(), *self.admitted()]
+
+    def describe(self, alias: str, heard_at: Callable[[str], int]) -> LockInfo:
+        """Of a lock that has occupants. `heard_at` gives the last sign of life for an id."""
+        occupants = self.occupants()
+        holders = tuple(one.as_holder(self.now, heard_at(one.id)) for one in occupants)
+        inside = {one.id for one in occupants}
+        waiters = [one for one in self.waiters.values() if one.id not in inside]
+        first = occupants[0]
+        return LockInfo(
+            name=self.name,
+            using=alias,
+            mode=first.mode_name,
+            limit=int(first.mode) if first.mode.isdecimal() else None,
+            holders=holders,
+            waiters=len(waiters),
+            queue=tuple(one.as_waiter(self.now) for one in waiters),
         )
-        return Row(text, self.fence, max(ends), tickets[0].id if alone else "")
-
-    def describe(self, alias: str, heard_at: Callable[[str], float]) -> LockInfo:
-        """Of a lock that is taken. `heard_at` gives the last sign of life for a holder's id."""
-        holders = tuple(t.as_holder(self.now, heard_at(t.id)) for t in self.holders.values())
-        queue = tuple(ticket.as_waiter(self.now) for ticket in self.waiters.values())
-        first = self.tickets[0]
-        limit = int(first.mode) if first.mode.isdecimal() else None
-        return LockInfo(self.name, alias, first.mode_name, limit, holders, len(queue), queue)
 
 
-def first_ticket(intent: Intent) -> str:
-    """The tickets of a free lock that is taken, for a writer that doesn't know the time.
-
-    The holder has no fence, which says that its fence and its expiry are the row's.
-    """
-    text = _first_ticket_without_id(intent.terms, intent.lease, os.getpid())
-    return text.replace('"id":""', f'"id":"{intent.id}"', 1)
-
-
-@functools.lru_cache(maxsize=512)
-def _first_ticket_without_id(terms: Terms, lease: float, pid: int) -> str:
-    ticket = Ticket.waiter(Intent("", "", terms, "waiting", lease), 0)
-    return _compact_json(_EMPTY | {"tickets": [replace(ticket, state="holding")]})
-
-
-def lease_of(intent: Intent) -> int:
-    return max(math.ceil(intent.lease * SECOND), 1)
+def _fits(ticket: Ticket, first: Ticket, inside: int) -> bool:
+    """Whether it may join so many holders, who all have the mode of the first."""
+    return ticket.can_share_with(first) and (ticket.mode == SHARED or inside < int(ticket.mode))

@@ -1,7 +1,14 @@
-"""Connections to PostgreSQL or MySQL, outside Django's pool and the caller's transaction.
+"""A process's connections to one PostgreSQL or MySQL server, and the threads that use them.
 
-A driver can block for ever, in a look-up of the host as well as in a statement. So each
-connection has a thread, and a caller waits for that only until its deadline.
+A driver can block for ever, in a look-up of the host as well as in a statement. So each connection
+has a *worker* with a thread, and a caller waits for its *call* only until its deadline.
+
+Calls stand in one queue, renewals first, and any worker that is connected takes the next. One
+connection is usually enough. Another is opened when calls pile up, and to succeed one that is old,
+because the address may lead to another server by now. Such a connection is a luxury: if it can't be
+had, as when the server is full, those that are there go on.
+
+There is no mutex. Each worker alone changes its connection, and callers only wake workers.
 """
 
 from __future__ import annotations
@@ -9,214 +16,320 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import os
+import math
 import re
-import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from django.db import IntegrityError, ProgrammingError
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.signals import connection_created
 
 from ...contract.messages import TIMEOUT, NoReply, Slow, TimedOut, Unreachable
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.text import printable
 from ...utils.threads import Daemon, ThreadAlarm
-from .table import Conflict, Execute, Result
+from .connection import Connection, connection_to, error_code
+from .table import Access, Conflict, Result
 
 T = TypeVar("T")
 
-IS_DIRECT = "django_redislock.direct"  # set in a PostgreSQL session that is ours alone
-
 _CONNECTIONS = 4  # and one more for renewals
+_LONG_QUEUE = 4  # calls
+_LONG_WAIT = 0.25  # of a call in the queue
+_CONNECTION_LASTS = 5.0
 # Connections are scarce. Also, PostgreSQL waits 5 s for ours when a test database is dropped.
 _CLOSE_WHEN_IDLE_FOR = 3.0
-_DRIVER_TIMEOUT = int(TIMEOUT) + 1
-_CONFLICTS = ("40001", "40P01", 1213)  # a failure to serialise, and deadlocks
-_IS_FULL = re.compile("too many|connection slots", re.IGNORECASE)  # libpq gives no code for this
-
-
-class Connection:
-    def __init__(self, database: BaseDatabaseWrapper) -> None:
-        self._pid = os.getpid()
-        self._socket: socket.socket | None = None
-        given = database.settings_dict
-        options = {name: value for name, value in given["OPTIONS"].items() if name != "pool"}
-        options["connect_timeout"] = _DRIVER_TIMEOUT
-        if database.vendor == "mysql":
-            options["read_timeout"] = options["write_timeout"] = _DRIVER_TIMEOUT
-        wrapper_class: Any = type(database)
-        self._wrapper = wrapper_class(given | {"OPTIONS": options}, database.alias)
-        # Test runners make this method refuse, also between tests, while a lease is renewed.
-        self._wrapper.ensure_connection = lambda: None
-
-    def open(self) -> None:
-        """As Django does, but `hang_up` works from the first statement on."""
-        wrapper = self._wrapper
-        wrapper.connection = driver = wrapper.get_new_connection(wrapper.get_connection_params())
-        if wrapper.vendor == "postgresql":  # a copy, as the driver may close its own at any time
-            self._socket = socket.fromfd(driver.fileno(), socket.AF_INET, socket.SOCK_STREAM)
-        wrapper.set_autocommit(True)
-        self._cursor = driver.cursor()  # the driver's own, which no write guard or query log sees
-        wrapper.init_connection_state()
-        connection_created.send(sender=type(wrapper), connection=wrapper)
-        # The server would go on with statements that we have given up, each on a connection.
-        if wrapper.vendor == "mysql":
-            sql = "SET SESSION innodb_lock_wait_timeout = %s, lock_wait_timeout = %s"
-            self.execute(sql, [_DRIVER_TIMEOUT] * 2)
-        else:  # Not in a session that a pooler shares. That announces a pid of its own making.
-            sql = (
-                "SELECT set_config('statement_timeout', %s, false), "
-                f"set_config('{IS_DIRECT}', 'on', false) WHERE pg_backend_pid() = %s"
-            )
-            self.execute(sql, [f"{_DRIVER_TIMEOUT}s", driver.info.backend_pid])
-
-    def execute(self, sql: str, values: Sequence[object]) -> Result:
-        with self._wrapper.wrap_database_errors:
-            self._cursor.execute(sql, values)
-            has_rows = sql.startswith("SELECT") or " RETURNING " in sql  # `description` is dear
-            return Result(self._cursor.fetchall() if has_rows else (), self._cursor.rowcount)
-
-    def hang_up(self) -> None:
-        """From any thread. It ends a wait for PostgreSQL, whose drivers have no timeout."""
-        if self._socket:
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        if self._pid == os.getpid():  # greenlets outlive a fork, and the session is the parent's
-            with contextlib.suppress(Exception):
-                self._wrapper.connection.close()
-            if self._socket:
-                self._socket.close()
+_PAUSE_AFTER_A_REFUSAL = 2.0  # of a connection that we can do without
+_CONFLICTS = ("40001", "40P01", "1213")  # a failure to serialise, and deadlocks
+_IS_FULL = re.compile("too many|connection slots|max_user_conn", re.IGNORECASE)  # libpq has no code
 
 
 class _Call(Generic[T]):
     result: T
 
-    def __init__(self, job: Callable[[Execute], T], deadline: float) -> None:
-        self.job, self.deadline = job, deadline
-        self.done = ThreadAlarm()
+    def __init__(self, job: Callable[[Access], T], timeout: float) -> None:
+        self.job = job
+        self.timeout = timeout
+        self.deadline = monotonic() + timeout
+        self.has_begun = False
         self.error: Exception | None = None
-        self.connection: Connection | None = None  # while it uses one
+        self.done = ThreadAlarm()
 
 
 class Server:
-    """A process's connections to one database."""
-
-    def __init__(self, database: BaseDatabaseWrapper) -> None:
+    def __init__(self, database: BaseDatabaseWrapper, on_hint: Callable[[str], None]) -> None:
         self.database = database  # only for its settings
+        self.on_hint = on_hint
         self.title = f"The database {database.alias!r}"
         self.closed = False
+        self.workers = [_Worker(self) for _ in range(_CONNECTIONS + 1)]
+        self.abandoned: set[str] = set()  # connections whose last statements may still be running
+        self.broke_at = -math.inf  # connections from before this have probably been closed too
+        self.refused_at = -math.inf
+        self.channel = ""  # for hints
+        self.listened_at = -math.inf
         self._urgent: collections.deque[_Call[Any]] = collections.deque()
         self._others: collections.deque[_Call[Any]] = collections.deque()
-        self._workers = [_Worker(self, self._urgent, self._others) for _ in range(_CONNECTIONS)]
-        self._workers.append(_Worker(self, self._urgent))
 
-    def run(self, job: Callable[[Execute], T], timeout: float, urgent: bool = False) -> T:
+    # For callers.
+
+    def run(self, job: Callable[[Access], T], timeout: float, urgent: bool = False) -> T:
         if self.closed:
             raise Unreachable(f"{self.title} is no longer used for locks.")
-        call = _Call(job, monotonic() + timeout)
-        (self._urgent if urgent else self._others).append(call)
-        for worker in self._workers if urgent else self._workers[:_CONNECTIONS]:
-            if not worker.busy:
-                worker.wake()
-                break
-        if not call.done.wait(timeout):
-            if connection := call.connection:
-                connection.hang_up()
-            raise TimedOut(f"{self.title} did not answer in {timeout:g} s.")
+        call = _Call(job, timeout)
+        queue = self._urgent if urgent else self._others
+        queue.append(call)
+        try:
+            self.wake_a_worker()
+        except RuntimeError as error:
+            call.deadline = -math.inf
+            raise Unreachable(f"{self.title} can't be reached: {error}.") from error
+        if len(queue) >= _LONG_QUEUE:
+            self.add_connection(urgent)
+        if not call.done.wait(min(_LONG_WAIT, timeout / 2)):
+            self._wait_longer(call, urgent)
         if call.error:
             raise call.error
         return call.result
 
+    def _wait_longer(self, call: _Call[Any], urgent: bool) -> None:
+        self._hang_up_on_overdue_statements()
+        if not call.has_begun:
+            self.add_connection(urgent)
+        if not call.done.wait(call.deadline - monotonic()):
+            call.deadline = -math.inf
+            self._hang_up_on_overdue_statements()
+            raise TimedOut(f"{self.title} did not answer in {call.timeout:g} s.")
+
+    def _hang_up_on_overdue_statements(self) -> None:
+        for worker in self.workers:
+            worker.hang_up_if_overdue()
+
     def close(self) -> None:
         self.closed = True
-        for worker in self._workers:
-            worker.alarm.ring()
+        for worker in self.workers:
+            worker.ring()
 
+    # For workers too.
 
-class _Worker:
-    def __init__(self, server: Server, *queues: collections.deque[_Call[Any]]) -> None:
-        self.busy = False
-        self.alarm = ThreadAlarm()
-        self._server, self._queues = server, queues
-        self._connection: Connection | None = None
-        self._thread = Daemon("database", self._run)
+    def wake_a_worker(self) -> None:
+        """One that is connected. If all of those are busy, the first to finish takes the call."""
+        active = [worker for worker in self.workers if worker.is_active]
+        for worker in active or self.workers:
+            if not worker.is_busy or not active:
+                worker.wake()
+                return
 
-    def wake(self) -> None:
-        self._thread.start()
-        self.busy = True
-        self.alarm.ring()
+    def add_connection(self, urgent: bool = False) -> None:
+        now = monotonic()
+        is_under_way = any(now < worker.connecting_since + TIMEOUT for worker in self.workers)
+        if is_under_way or now < self.refused_at + _PAUSE_AFTER_A_REFUSAL:
+            return
+        for worker in self.workers if urgent else self.workers[:_CONNECTIONS]:
+            if not worker.is_active:
+                with contextlib.suppress(RuntimeError):  # no thread to be had
+                    worker.wake(to_connect=True)
+                return
 
-    def _run(self) -> None:
-        while not self._server.closed or any(self._queues):
-            self.busy = False  # before it looks, or a call could come unseen and wake nobody
-            if call := self._next_call():
-                self.busy = True
-                try:
-                    call.result = self._serve(call)
-                except Exception as error:
-                    call.error = error
-                call.connection, self.busy = None, False
-                call.done.ring()
-            elif not self.alarm.wait(_CLOSE_WHEN_IDLE_FOR):
-                self._disconnect()
-        self._disconnect()
+    def has_calls(self) -> bool:
+        return bool(self._urgent or self._others)
 
-    def _next_call(self) -> _Call[Any] | None:
-        for queue in self._queues:
+    def next_call(self) -> _Call[Any] | None:
+        for queue in (self._urgent, self._others):
             if queue:
                 with contextlib.suppress(IndexError):  # another worker was quicker
                     return queue.popleft()
         return None
 
-    def _serve(self, call: _Call[T]) -> T:
-        self._check_deadline(call)
-        if self._connection:
-            call.connection = self._connection
+    def describe(self, what: str, error: Exception) -> str:
+        cause = printable(str(error).partition("\n")[0])
+        return f"{self.title} {what}: {cause.rstrip('.')}."
+
+
+class _Worker:
+    def __init__(self, server: Server) -> None:
+        self.is_busy = False
+        self.connecting_since = -math.inf  # unless it is connecting
+        self._server = server
+        self._connection: Connection | None = None  # from when it begins to connect
+        self._opened_at = -math.inf
+        self._used_at = -math.inf
+        self._is_wanted = False  # it is to connect even if others are connected
+        self._running: tuple[_Call[Any], float] | None = None  # a statement's call, and its start
+        self._alarm = ThreadAlarm()
+        self._thread = Daemon("database", self._run)
+
+    # For other threads.
+
+    @property
+    def is_active(self) -> bool:
+        return self._connection is not None or self._is_wanted
+
+    def wake(self, to_connect: bool = False) -> None:
+        self._thread.start()
+        if to_connect:
+            self.connecting_since = monotonic()
+            self._is_wanted = True
+        self.is_busy = True
+        self.ring()
+
+    def ring(self) -> None:
+        self._alarm.ring()
+        if connection := self._connection:
+            connection.interrupt_wait()
+
+    def hang_up_if_overdue(self) -> None:
+        """Not if its call has only spent its time in the queue: the connection may be our last."""
+        connection = self._connection
+        running = self._running
+        now = monotonic()
+        if not connection:
+            return
+        if running:
+            call, started = running
+            is_overdue = now > call.deadline and now > started + call.timeout / 2
         else:
-            call.connection = self._connection = Connection(self._server.database)
-            try:
-                self._connection.open()
-            except Exception as error:  # also of whatever fetches the password
+            is_overdue = -math.inf < self.connecting_since < now - 2 * TIMEOUT
+        if is_overdue:
+            connection.hang_up()
+
+    # Its thread.
+
+    def _run(self) -> None:
+        server = self._server
+        while not server.closed or (server.has_calls() and self._connection):
+            self.is_busy = False  # before it looks, or a call could come unseen and wake nobody
+            if self._connection and self._is_spent():
                 self._disconnect()
-                kind = Slow if _IS_FULL.search(str(error)) else Unreachable
-                raise kind(self._describe("can't be reached", error)) from error
-        return call.job(functools.partial(self._execute, call, self._connection))
+            elif not self._connection and self._should_connect():
+                self._connect()
+            elif self._connection and (call := server.next_call()):
+                self._serve(call, self._connection)
+            else:
+                self._sleep()
+        self._disconnect()
+
+    def _others(self) -> Iterator[_Worker]:
+        return (worker for worker in self._server.workers if worker is not self)
+
+    def _should_connect(self) -> bool:
+        is_needed = self._server.has_calls() and not any(one.is_active for one in self._others())
+        return is_needed or self._is_wanted
+
+    def _is_old(self) -> bool:
+        return monotonic() > self._opened_at + _CONNECTION_LASTS
+
+    def _is_spent(self) -> bool:
+        is_idle = monotonic() >= self._used_at + _CLOSE_WHEN_IDLE_FOR
+        if self._opened_at < self._server.broke_at or (is_idle and not self._server.has_calls()):
+            return True
+        return self._is_old() and any(one._opened_at > self._opened_at for one in self._others())
+
+    def _sleep(self) -> None:
+        connection = self._connection
+        if not connection:
+            self._alarm.wait(3600)
+            return
+        seconds = self._used_at + _CLOSE_WHEN_IDLE_FOR - monotonic()
+        if not connection.is_listening:
+            self._alarm.wait(seconds)
+            return
+        try:
+            connection.wait_for_hints(seconds)
+        except Exception:  # the server has closed it
+            self._server.broke_at = monotonic()
+
+    def _connect(self) -> None:
+        server = self._server
+        self.is_busy = True
+        self.connecting_since = started = monotonic()
+        abandoned = server.abandoned.copy()
+        try:
+            self._connection = connection = connection_to(server.database, server.on_hint)
+            connection.open(abandoned)
+            if connection.can_listen and started < server.listened_at + _CONNECTION_LASTS:
+                connection.listen(server.channel)
+        except Exception as error:  # also of whatever fetches the password
+            server.refused_at = monotonic()
+            self._is_wanted = False
+            self._disconnect()
+            self._fail_calls_unless_others_can_serve(error)
+        else:
+            server.abandoned -= abandoned
+            self._opened_at = self._used_at = monotonic()
+            self._is_wanted = False
+            for other in self._others():
+                other.ring()  # so that one that is old closes
+        self.connecting_since = -math.inf
+
+    def _fail_calls_unless_others_can_serve(self, error: Exception) -> None:
+        server = self._server
+        kind = Slow if _IS_FULL.search(str(error)) else Unreachable
+        calls = []  # taken out first, or a caller's next try would meet this same failure
+        while not any(one.is_active for one in self._others()) and (call := server.next_call()):
+            calls.append(call)
+        for call in calls:
+            call.error = kind(server.describe("can't be reached", error))
+            call.error.__cause__ = error
+            call.done.ring()
+
+    def _disconnect(self) -> None:
+        connection = self._connection
+        self._connection = None
+        self._opened_at = -math.inf
+        if connection:
+            connection.close()
+            for other in self._others():
+                other.ring()  # it may have been woken for a call, which is now theirs
+
+    def _serve(self, call: _Call[Any], connection: Connection) -> None:
+        self.is_busy = True
+        call.has_begun = True
+        access = Access(functools.partial(self._execute, call, connection), connection.server)
+        if connection.can_listen:
+            access.listen = functools.partial(self._listen, call, connection)
+        try:
+            call.result = call.job(access)
+        except Exception as error:
+            call.error = error
+        self._used_at = monotonic()
+        self.is_busy = False
+        call.done.ring()
+        if self._connection and self._is_old() and not self._is_spent():
+            self._server.add_connection(urgent=True)
 
     def _execute(
         self, call: _Call[Any], connection: Connection, sql: str, values: Sequence[object]
     ) -> Result:
-        self._check_deadline(call)
+        return self._within(call, connection, lambda: connection.execute(sql, values))
+
+    def _listen(self, call: _Call[Any], connection: Connection, channel: str) -> None:
+        self._server.channel = channel
+        self._server.listened_at = monotonic()
+        if not connection.is_listening:
+            self._within(call, connection, lambda: connection.listen(channel))
+
+    def _within(self, call: _Call[Any], connection: Connection, statement: Callable[[], T]) -> T:
+        """Run a statement within the call's time, and say what a failure means for a lock."""
+        server = self._server
+        now = monotonic()
+        if now > call.deadline:
+            raise TimedOut(f"{server.title} did not answer in time.")
+        self._running = (call, now)
         try:
-            return connection.execute(sql, values)
+            return statement()
         except ProgrammingError as error:
             advice = "Install the app, run `manage.py migrate`, and let this user write our tables."
-            raise LockUnavailable(f"{self._describe('refuses', error)} {advice}") from error
+            raise LockUnavailable(f"{server.describe('refuses', error)} {advice}") from error
         except Exception as error:
-            if _is_conflict(error):
-                raise Conflict(self._describe("has a conflict", error)) from error
+            if isinstance(error, IntegrityError) or error_code(error) in _CONFLICTS:
+                raise Conflict(server.describe("has a conflict", error)) from error
+            if monotonic() > call.deadline:
+                server.abandoned.add(connection.id)
+            else:
+                server.broke_at = monotonic()
             self._disconnect()  # after a failover, a new connection may reach the new primary
-            raise NoReply(self._describe("failed", error)) from error
-
-    def _check_deadline(self, call: _Call[Any]) -> None:
-        if monotonic() > call.deadline:
-            raise TimedOut(f"{self._server.title} did not answer in time.")
-
-    def _describe(self, what: str, error: Exception) -> str:
-        cause = printable(str(error).partition("\n")[0])
-        return f"{self._server.title} {what}: {cause.rstrip('.')}."
-
-    def _disconnect(self) -> None:
-        if connection := self._connection:
-            self._connection = None
-            connection.close()
-
-
-def _is_conflict(error: Exception) -> bool:
-    cause = error.__cause__
-    codes = (getattr(cause, "sqlstate", None), getattr(cause, "pgcode", None), *error.args[:1])
-    return isinstance(error, IntegrityError) or any(code in _CONFLICTS for code in codes)
+            raise NoReply(server.describe("failed", error)) from error
+        finally:
+            self._running = None

@@ -1,6 +1,12 @@
 """The locks of a SQLite project, in a file of their own.
 
 In the project's file, a caller's open transaction would keep every lock from being renewed.
+
+SQLite keeps its latest writes in a log beside the file, and the last connection to close folds that
+log in and deletes it. It finds the others by their POSIX locks, and a process drops those whenever
+any of its code closes the file, as a job that archives the project's folder does. So we trust no
+lock to keep the log there: we leave it in place when we close, and check around each job that the
+files which we have open are still the ones that other processes use.
 """
 
 from __future__ import annotations
@@ -12,15 +18,16 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
-from ...contract.messages import TIMEOUT, TimedOut
+from ...contract.messages import TIMEOUT, NoReply, TimedOut
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.threads import Mutex, register_at_fork
-from .table import EVENTS, TABLE, TALLIES, Conflict, Execute, Result
+from .table import EVENTS, TABLE, TALLIES, WAITERS, Access, Conflict, Result
 
 T = TypeVar("T")
 
@@ -29,13 +36,17 @@ MEMORY = ":memory:"
 _PAUSE_WHILE_LOCKED = 0.001
 # With WAL, readers block nobody. NORMAL may lose the last commits in a power cut, which their
 # holders, being on this host, don't survive either.
-_SET_UP = f"""
+SET_UP = f"""
     PRAGMA journal_mode = WAL;
     PRAGMA synchronous = NORMAL;
     CREATE TABLE IF NOT EXISTS {TABLE} (
         id TEXT PRIMARY KEY, name TEXT, version INTEGER,
         tickets TEXT, fence INTEGER, expires INTEGER, holder TEXT
     ) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS {WAITERS} (
+        id TEXT PRIMARY KEY, line INTEGER, since INTEGER, expires INTEGER, ticket TEXT
+    );
+    CREATE INDEX IF NOT EXISTS redislock_line ON {WAITERS} (line, since);
     CREATE TABLE IF NOT EXISTS {EVENTS} (id TEXT PRIMARY KEY, event TEXT);
     CREATE TABLE IF NOT EXISTS {TALLIES} (
         id TEXT PRIMARY KEY, hour INTEGER, lock_key TEXT,
@@ -81,21 +92,30 @@ class File:
         self.title = f"The lock file {path!r}"
         self._pid = os.getpid()
         self._connection: sqlite3.Connection | None = None
-        self._inode = 0
+        self._inodes: list[int] = []  # of the file, its log and the log's index, as we opened them
+        self._replacements = 0
         # Callers take turns, or a crowd of threads would spend its time on writes that fail.
         self._turn = Mutex(threading.RLock())
         if any(file._pid != self._pid for file in list(_open_files)):  # uWSGI runs no fork hooks
             _close_files_and_keep_mutex()
             _release_mutex()
 
-    def run(self, job: Callable[[Execute], T], timeout: float, urgent: bool = False) -> T:
-        if self._connection and self._find_inode() != self._inode:
-            self.close()  # the file was deleted, and other processes use a new one
-        execute = functools.partial(self._execute, monotonic() + timeout)
-        if urgent:
-            return job(execute)
-        with self._turn:
-            return job(execute)
+    def run(self, job: Callable[[Access], T], timeout: float, urgent: bool = False) -> T:
+        access = Access(functools.partial(self._execute, monotonic() + timeout))
+        with contextlib.nullcontext() if urgent else self._turn:
+            self._close_if_replaced()
+            replacements = self._replacements
+            result = job(access)
+            self._close_if_replaced()
+        if self._replacements != replacements:
+            raise NoReply(f"{self.title} was deleted or replaced in the middle of a request.")
+        return result
+
+    def _close_if_replaced(self) -> None:
+        with _mutex:
+            if self._connection and self.path != MEMORY and self._find_inodes() != self._inodes:
+                self._replacements += 1
+                self.close()
 
     def _execute(self, deadline: float, sql: str, values: Sequence[object]) -> Result:
         while monotonic() < deadline:
@@ -108,20 +128,21 @@ class File:
                 raise Conflict(f"{self.title} has a conflict: {error}.") from error
             except sqlite3.Error as error:
                 if not str(error).endswith("is locked"):
+                    self.close()  # the files may be mended by the next time
                     raise LockUnavailable(f"{self.title} can't be used: {error}.") from error
             time.sleep(_PAUSE_WHILE_LOCKED)  # SQLite's own wait would block other threads too
         raise TimedOut(f"{self.title} stayed locked or busy. Is a process frozen in a write?")
 
     def _open(self) -> sqlite3.Connection:
-        is_new = not self._find_inode()
+        is_new = not os.path.exists(self.path)
         connection = sqlite3.connect(
             self.path, timeout=0, isolation_level=None, check_same_thread=False
         )
         try:
             if is_new and self.path != MEMORY:
                 self._copy_permissions()
-            self._inode = self._find_inode()
-            connection.executescript(_SET_UP)
+            connection.executescript(SET_UP)
+            self._inodes = self._find_inodes()
         except BaseException:
             connection.close()
             raise
@@ -137,16 +158,33 @@ class File:
             shutil.copymode(database, self.path)
             os.chown(self.path, os.stat(database).st_uid, os.stat(database).st_gid)
 
-    def _find_inode(self) -> int:
-        try:
-            return os.stat(self.path).st_ino
-        except OSError:
-            return 0
+    def _find_inodes(self) -> list[int]:
+        return [_inode_of(self.path + suffix) for suffix in ("", "-wal", "-shm")]
 
     def close(self) -> None:
         """The next statement opens it again."""
         with _mutex:
             if connection := self._connection:
                 self._connection = None
-                connection.close()
+                with self._log_left_alone():
+                    connection.close()
             _open_files.discard(self)
+
+    @contextlib.contextmanager
+    def _log_left_alone(self) -> Iterator[None]:
+        """A reader that closes last can't write, so it neither folds the log in nor deletes it."""
+        with contextlib.ExitStack() as stack:
+            if self.path != MEMORY and _inode_of(self.path) == self._inodes[0]:
+                with contextlib.suppress(sqlite3.Error):
+                    uri = f"{Path(self.path).as_uri()}?mode=ro"
+                    reader = sqlite3.connect(uri, uri=True, timeout=0)
+                    stack.callback(reader.close)
+                    reader.execute("PRAGMA schema_version").fetchall()
+            yield
+
+
+def _inode_of(path: str) -> int:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return 0

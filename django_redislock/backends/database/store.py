@@ -13,19 +13,27 @@ from django.db import connections
 from ...conf import Config
 from ...contract.messages import TIMEOUT, NoReply
 from ...exceptions import LockMisconfigured
+from .dialects import MySQLTable, PostgreSQLTable, SQLiteTable
 from .servers import Server
 from .sqlite import MEMORY, File, path_beside
-from .table import MySQLTable, PostgreSQLTable, SQLiteTable, Table
+from .table import Table
 
 T = TypeVar("T")
 
-_TABLES = {"postgresql": PostgreSQLTable, "mysql": MySQLTable, "sqlite": SQLiteTable}
+_TABLES: dict[str, type[Table]] = {
+    "postgresql": PostgreSQLTable,
+    "mysql": MySQLTable,
+    "sqlite": SQLiteTable,
+}
 _LISTING_TIMEOUT = 4.0
 
 
 class Store:
-    def __init__(self, config: Config, on_test_run: Callable[[], None]) -> None:
-        where, alias = f"REDISLOCK[{config.alias!r}]", config.database
+    def __init__(
+        self, config: Config, on_test_run: Callable[[], None], on_hint: Callable[[str], None]
+    ) -> None:
+        where = f"REDISLOCK[{config.alias!r}]"
+        alias = config.database
         if config.location:
             raise LockMisconfigured(f"{where}: LOCATION is for Redis. Use DATABASE, with an alias.")
         if alias not in connections:
@@ -40,12 +48,16 @@ class Store:
             )
         self._prefix = config.key_prefix
         self._on_test_run = on_test_run
+        self._on_hint = on_hint
         self._opened: dict[bool, Server | File] = {}  # by whether tests are running
 
     def run(self, job: Callable[[Table], T], timeout: float = TIMEOUT, urgent: bool = False) -> T:
         opened = self.open()
         table = SQLiteTable if isinstance(opened, File) else _TABLES[self._database.vendor]
-        return opened.run(lambda execute: job(table(execute, self._prefix)), timeout, urgent)
+        in_tests = opened is self._opened.get(True)
+        return opened.run(
+            lambda access: job(table(access, self._prefix, in_tests)), timeout, urgent
+        )
 
     def run_with_retry(self, job: Callable[[Table], T]) -> T:
         """For operators. The first try may meet a connection that the server has closed."""
@@ -65,7 +77,7 @@ class Store:
             if is_off_limits(database.alias):
                 return File(MEMORY)
         if database.vendor != "sqlite":
-            return Server(database)
+            return Server(database, self._on_hint)
         if database.is_in_memory_db():
             return File(MEMORY)
         return File(path_beside(str(database.settings_dict["NAME"])))

@@ -1,4 +1,9 @@
-"""The SQL. It is written by hand, as the ORM would cost more than the statements do."""
+"""The SQL that every database has. It is written by hand, as the ORM would cost more than it does.
+
+A `Table` serves one job, and remembers what that job has read: each row's version, and the epoch.
+A write to a lock's row takes effect only in that epoch, and only on the server that began it. The
+statement itself checks that, since a pooler can move a connection to another server at any time.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +11,36 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
-from ...contract.messages import Intent, NoReply
+from ...contract.messages import GRACE, Intent, NoReply
+from ...utils.batches import batches
 from ...utils.text import from_bytes, to_bytes
-from .rules import SECOND, Lock, Row, first_ticket, lease_of
-
-T = TypeVar("T")
+from .rules import FRONT_OF_LINE, Lock
+from .tickets import (
+    SECOND,
+    WAITER_LEASE,
+    Row,
+    StoredEpoch,
+    Ticket,
+    first_ticket,
+    lease_of,
+    to_json,
+)
 
 TABLE = "django_redislock_lockrow"
+WAITERS = "django_redislock_waiterrow"
+EPOCH = "django_redislock_epochrow"
 EVENTS = "django_redislock_eventrow"
 TALLIES = "django_redislock_tallyrow"
 
-_COLUMNS = "id, name, version, tickets, fence, expires, holder"
-_BATCH = 500  # rows in one statement
+COLUMNS = "id, name, version, tickets, fence, expires, holder"
+BATCH = 500  # rows in one statement
+
+_FEW_LINES = 8  # of more, one statement reads all the waiters, which is quicker to plan
 # An idle row has the name's last fence, so fences rise even if the clock steps back this far.
 _IDLE_ROWS_LAST = 600 * SECOND
 
@@ -38,170 +57,337 @@ class Conflict(NoReply):
 Execute = Callable[[str, Sequence[object]], Result]
 
 
+@dataclass(slots=True)
+class Access:
+    """What a job can do with its connection."""
+
+    execute: Execute
+    server: str = ""  # SQL for a text that changes in a failover. Without it there are no epochs.
+    listen: Callable[[str], None] | None = None  # to a channel, if the connection can get hints
+
+
+class Key(NamedTuple):
+    """A lock's name as it is stored. Databases limit a key's length, and may ignore its case."""
+
+    id: str
+    name: str
+    line: int  # in its waiters' rows. A short key keeps their busy index small.
+
+
 class Table:
-    """One job's access to the table, in SQL that every database has."""
-
     now: str  # the time, in microseconds since 1970
-    # Clauses for the end of a write, where a statement can choose whether it waits for the disk.
-    durably = lazily = ""
-    on_conflict, new_value, greatest = "ON CONFLICT (id) DO UPDATE SET", "excluded.{}", "GREATEST"
+    lazily = ""  # for the end of a write that need not wait for the disk, where it can choose
+    durably = ""
+    on_conflict = "ON CONFLICT (id) DO UPDATE SET"
+    new_value = "excluded.{}"
+    greatest = "GREATEST"
 
-    def __init__(self, execute: Execute, prefix: str) -> None:
-        self.execute = execute
+    def __init__(self, access: Access, prefix: str, in_tests: bool = False) -> None:
+        self.execute = access.execute
+        self.epoch: StoredEpoch | None = None  # from the first read on
+        self.time = 0  # of the last read
+        self._access = access
         self._prefix = prefix
+        self._in_tests = in_tests
         self._versions: dict[str, int] = {}  # of the rows that were read, and 0 for no row
 
-    def read(self, names: Collection[str]) -> Iterator[Lock]:
-        for batch in map(dict, batches([(self._id(name), name) for name in names])):
-            rows = self.execute(
-                f"SELECT clock.now, id, version, tickets, fence, expires "
-                f"FROM (SELECT {self.now} AS now) AS clock "
-                f"LEFT JOIN {TABLE} ON id IN ({placeholders(batch)})",
-                list(batch),
-            ).rows
-            found = {id_: fields for _, id_, *fields in rows}
-            for id_, name in batch.items():
-                self._versions[name], *fields = found.get(id_, [0])
-                yield Lock(name, rows[0][0], Row(*fields))
+    def key(self, name: str) -> Key:
+        return _key(self._prefix + name)
 
-    def write(self, locks: Sequence[Lock]) -> list[Lock]:
-        """Returns those that nobody else had written since they were read."""
-        written = []
-        for lock in locks:
-            identity, row = _identity(self._prefix + lock.name), lock.as_row()
-            if version := self._versions[lock.name]:
-                sql = (
-                    f"UPDATE {TABLE} SET version = %s, tickets = %s, fence = %s, "
-                    "expires = %s, holder = %s WHERE id = %s AND version = %s"
-                )
-                values = [_new_version(), *row, identity[0], version]
-            else:
-                values = [*identity, _new_version(), *row]
-                sql = f"INSERT INTO {TABLE} ({_COLUMNS}) VALUES ({placeholders(values)})"
-            with contextlib.suppress(Conflict):
-                if self.execute(sql, values).changed:
-                    written.append(lock)
-        return written
+    # Reading.
 
-    def take_if_empty(self, intent: Intent) -> int:
-        """A short cut for a free lock. Returns the fence, or 0 to leave it to the rules."""
-        return 0
+    def read(
+        self, names: Collection[str], waiters: Collection[str] = (), whole_lines: bool = False
+    ) -> list[Lock]:
+        """The locks, each with the front of its line and with those of `waiters` that are in it."""
+        locks: list[Lock] = []
+        for batch in list(batches(list(names), BATCH)) or [[]]:
+            keys = {name: self.key(name) for name in batch}
+            sql, values = self._select(list(keys.values()), waiters, whole_lines)
+            rows = self.execute(sql, values).rows
+            while not self._enter_epoch(rows):
+                rows = self.execute(sql, values).rows
+            locks += self._locks(keys, rows)
+        return locks
 
-    def free_if_alone(self, intent: Intent) -> bool:
-        """A short cut for a holder with nobody behind it."""
-        sql = (
-            f"UPDATE {TABLE} SET version = %s, tickets = '', holder = '', "
-            f"expires = {self.now} WHERE id = %s AND holder = %s {self.lazily}"
+    def _select(
+        self, keys: Sequence[Key], waiters: Collection[str], whole_lines: bool
+    ) -> tuple[str, list[object]]:
+        """One statement, so that all is of one moment. Each row begins with its kind."""
+        server = self._access.server or "''"
+        parts = [f"SELECT 'clock', {server}, '', {self.now}, 0, 0"]
+        values: list[object] = []
+
+        def add(sql: str, its_values: Collection[object]) -> None:
+            if its_values:
+                parts.append(sql.replace("(...)", f"({placeholders(its_values)})"))
+                values.extend(its_values)
+
+        if self._access.server:
+            epoch = f"SELECT 'epoch', server, '', began, previous, opens FROM {EPOCH}"
+            parts.append(f"{epoch} WHERE id = 'epoch'")
+        rows = f"SELECT 'lock', id, tickets, version, fence, expires FROM {TABLE}"
+        add(f"{rows} WHERE id IN (...)", [key.id for key in keys])
+        live = (
+            f"SELECT 'waiter' AS kind, id, ticket, line, since, expires FROM {WAITERS} "
+            f"WHERE expires >= {self.now}"
         )
-        return self.execute(sql, [_new_version(), self._id(intent.name), intent.id]).changed > 0
+        add(f"{live} AND id IN (...)", waiters)
+        if whole_lines or len(keys) > _FEW_LINES:
+            add(f"{live} AND line IN (...)", [key.line for key in keys])
+        else:
+            front = f"{live} AND line = %s ORDER BY since LIMIT {FRONT_OF_LINE}"
+            for key in keys:
+                add(f"SELECT * FROM ({front}) AS front", [key.line])
+        return " UNION ALL ".join(parts), values
+
+    def _locks(self, keys: dict[str, Key], rows: Sequence[Sequence[Any]]) -> list[Lock]:
+        stored: dict[str, tuple[int, Row]] = {}
+        lines: dict[int, dict[str, Ticket]] = {}
+        for kind, id_, text, *numbers in rows:
+            if kind == "lock":
+                version, fence, expires = numbers
+                stored[id_] = (version, Row(text, fence, expires))
+            elif kind == "waiter":
+                line, since, expires = numbers
+                lines.setdefault(line, {})[id_] = Ticket.in_line(text, since, expires)
+        assert self.epoch
+        locks = []
+        for name, key in keys.items():
+            self._versions[name], row = stored.get(key.id) or (0, Row())
+            line = lines.get(key.line, {}).values()
+            locks.append(Lock(name, self.time, row, line, self.epoch))
+        return locks
 
     def names(self) -> list[str]:
         """Those that may be taken."""
-        sql = f"SELECT name FROM {TABLE} WHERE tickets <> '' AND expires >= {self.now}"
-        return [name for [key] in self.execute(sql, []).rows if (name := self._name(key))]
+        return self.stored_names(f"expires >= {self.now}")
 
-    def sweep(self) -> list[Lock]:
-        """Delete some idle rows, and return them. Those with another prefix have no name."""
-        idle = f"expires < {self.now} - {_IDLE_ROWS_LAST}"
-        columns = f"id, name, {self.now}, tickets, fence, expires"
-        rows = self.execute(f"SELECT {columns} FROM {TABLE} WHERE {idle} LIMIT {_BATCH}", []).rows
-        if ids := [row[0] for row in rows]:
-            self.execute(f"DELETE FROM {TABLE} WHERE {idle} AND id IN ({placeholders(ids)})", ids)
-        return [Lock(self._name(key), now, Row(*fields)) for _, key, now, *fields in rows]
+    def stored_names(self, condition: str = "1 = 1") -> list[str]:
+        """Those that have tickets, which may have expired."""
+        sql = f"SELECT name FROM {TABLE} WHERE tickets <> '' AND {condition}"
+        return [name for [stored] in self.execute(sql, []).rows if (name := self._name(stored))]
 
     def _name(self, stored: str) -> str:
-        key = from_bytes(unquote_to_bytes(stored))
-        return key.removeprefix(self._prefix) if key.startswith(self._prefix) else ""
+        """Empty for a row with another prefix."""
+        full_name = from_bytes(unquote_to_bytes(stored))
+        return full_name.removeprefix(self._prefix) if full_name.startswith(self._prefix) else ""
 
-    def _id(self, name: str) -> str:
-        return _identity(self._prefix + name)[0]
+    # Epochs.
 
-    def _upsert_first_ticket(self, intent: Intent) -> Result:
-        identity, ticket = _identity(self._prefix + intent.name), first_ticket(intent)
-        return self.execute(
-            f"INSERT INTO {TABLE} AS old ({_COLUMNS}) "
-            f"VALUES (%s, %s, %s, %s, {self.now}, {self.now} + %s, %s) "
+    def _enter_epoch(self, rows: Sequence[Sequence[Any]]) -> bool:
+        """False if the rows were another server's. They must then be read again, in a new epoch."""
+        about = {row[0]: row[1:] for row in rows if row[0] in ("clock", "epoch")}
+        server, _, self.time, *_ = about["clock"]
+        last_server, _, *fields = about.get("epoch", ("", ""))
+        epoch = StoredEpoch(*fields)
+        if self.epoch and (server != last_server or epoch != self.epoch):
+            raise NoReply("The database has failed over in the middle of a request.")
+        if server != last_server:
+            self._begin_epoch(server, epoch.id)
+            return False
+        self.epoch = epoch
+        return True
+
+    def _begin_epoch(self, server: str, previous: int) -> None:
+        """Unless another process has done so meanwhile."""
+        began = max(self.time, previous + 1)  # the other server's clock may be ahead
+        # A missing row may have been lost in a failover too. But tests empty tables all the time.
+        grace = 0 if self._in_tests and not previous else int(GRACE * SECOND)
+        is_that_server = f"{self._access.server} = %s"
+        if previous:
+            sql = (
+                f"UPDATE {EPOCH} SET server = %s, began = %s, previous = %s, "
+                f"opens = {self.now} + %s WHERE {is_that_server} AND id = 'epoch' "
+                f"AND began = {previous:d}"
+            )
+        else:
+            sql = (
+                f"INSERT INTO {EPOCH} (id, server, began, previous, opens) "
+                f"SELECT 'epoch', %s, %s, %s, {self.now} + %s FROM (SELECT 1) AS one "
+                f"WHERE {is_that_server}"
+            )
+        with contextlib.suppress(Conflict):
+            self.execute(f"{sql} {self.durably}", [server, began, previous, grace, server])
+
+    def _in_epoch(self, epoch_id: int | None = None, is_open: bool = False) -> str:
+        """The condition of a write. The epoch is the one that was read, unless it is given."""
+        if not self._access.server:
+            return "1 = 1"
+        if epoch_id is None:
+            assert self.epoch
+            epoch_id = self.epoch.id
+        grace_is_over = f"AND opens <= {self.now}" if is_open else ""
+        return (
+            f"EXISTS (SELECT 1 FROM {EPOCH} AS epoch WHERE epoch.id = 'epoch' "
+            f"AND began = {epoch_id:d} AND server = {self._access.server} {grace_is_over})"
+        )
+
+    # Writing a lock's row.
+
+    def write(self, locks: Sequence[Lock]) -> list[Lock]:
+        """Returns those that nobody else had written since they were read."""
+        return [lock for lock in locks if self._write_row(lock)]
+
+    def _write_row(self, lock: Lock) -> bool:
+        key = self.key(lock.name)
+        if version := self._versions[lock.name]:
+            values = [new_version(), *lock.as_row(), key.id, version]
+            sql = (
+                f"UPDATE {TABLE} SET version = %s, tickets = %s, fence = %s, expires = %s, "
+                "holder = %s WHERE id = %s AND version = %s AND"
+            )
+        else:
+            values = [key.id, key.name, new_version(), *lock.as_row()]
+            sql = (
+                f"INSERT INTO {TABLE} ({COLUMNS}) "
+                f"SELECT {placeholders(values)} FROM (SELECT 1) AS one WHERE"
+            )
+        return self._change_row(f"{sql} {self._in_epoch()}", values, lock)
+
+    def edit(self, lock: Lock) -> bool:
+        """Write only the tickets that have changed, if those are still as they were read.
+
+        A holder that is far away would lose every race for the whole row. This it can't lose.
+        """
+        edits = lock.as_edits()
+        row = lock.as_row()
+        edited = "REPLACE(" * len(edits) + "tickets" + ", %s, %s)" * len(edits)
+        all_are_there = " AND ".join(["REPLACE(tickets, %s, '') <> tickets"] * len(edits))
+        sql = (
+            f"UPDATE {TABLE} SET version = %s, tickets = {edited}, holder = '', "
+            f"fence = {self.greatest}(fence, %s), expires = {self.greatest}(expires, %s) "
+            f"WHERE id = %s AND {all_are_there} AND {self._in_epoch()}"
+        )
+        values = [
+            new_version(),
+            *(text for edit in edits for text in edit),
+            row.fence,
+            row.expires,
+            self.key(lock.name).id,
+            *(edit.old for edit in edits),
+        ]
+        return self._change_row(sql, values, lock)
+
+    def _change_row(self, sql: str, values: Sequence[object], lock: Lock) -> bool:
+        commit = self.durably if lock.promised else self.lazily
+        try:
+            return self.execute(f"{sql} {commit}", values).changed > 0
+        except Conflict:
+            return False
+
+    # Short cuts, which need no read.
+
+    def take_if_free(self, intent: Intent, epoch_id: int, is_in_line: bool) -> int:
+        """For a lock with an empty row, and nobody ahead. Returns the fence, or 0 if it can't."""
+        return 0
+
+    def _take_statement(self, intent: Intent, epoch_id: int) -> tuple[str, list[object]]:
+        key = self.key(intent.name)
+        first_in_line = self._first_in_line("id")
+        sql = (
+            f"INSERT INTO {TABLE} AS old ({COLUMNS}) "
+            f"SELECT %s, %s, %s, %s, {self.now}, {self.now} + %s, %s "
+            f"WHERE {self._in_epoch(epoch_id, is_open=True)} "
+            f"AND COALESCE(({first_in_line}), '') IN ('', %s) "
+            # The last line alone would lock a row that is taken, which is a write.
+            f"AND NOT EXISTS (SELECT 1 FROM {TABLE} WHERE id = %s AND tickets <> '') "
             "ON CONFLICT (id) DO UPDATE SET version = excluded.version, "
             f"tickets = excluded.tickets, fence = {self.greatest}(old.fence + 1, excluded.fence), "
             "expires = excluded.expires, holder = excluded.holder "
-            f"WHERE old.tickets = '' {self.durably}",
-            [*identity, _new_version(), ticket, lease_of(intent), intent.id],
+            f"WHERE old.tickets = '' {self.durably}"
+        )
+        row = [key.id, key.name, new_version(), first_ticket(intent, epoch_id)]
+        return sql, [*row, lease_of(intent), intent.id, key.line, intent.id, key.id]
+
+    def free_if_alone(self, intent: Intent) -> bool:
+        """For a holder that is alone in its row."""
+        sql, values = self._free_statement(intent)
+        return self.execute(sql, values).changed > 0
+
+    def _free_statement(self, intent: Intent) -> tuple[str, list[object]]:
+        sql = (
+            f"UPDATE {TABLE} SET version = %s, tickets = '', holder = '', expires = {self.now} "
+            f"WHERE id = %s AND holder = %s {self.lazily}"
+        )
+        return sql, [new_version(), self.key(intent.name).id, intent.id]
+
+    # The line.
+
+    def _first_in_line(self, columns: str) -> str:
+        return (
+            f"SELECT {columns} FROM {WAITERS} AS waiter "
+            f"WHERE line = %s AND waiter.expires >= {self.now} ORDER BY since LIMIT 1"
         )
 
-
-class MySQLTable(Table):
-    now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
-    on_conflict, new_value = "ON DUPLICATE KEY UPDATE", "VALUES({})"
-
-
-class SQLiteTable(Table):
-    now = "(CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER) * 1000)"
-    greatest = "MAX"
-
-    def take_if_empty(self, intent: Intent) -> int:
-        # With RETURNING, the file would stay locked until this thread had the GIL again.
-        if not self._upsert_first_ticket(intent).changed:
-            return 0
-        sql = f"SELECT fence FROM {TABLE} WHERE id = %s AND holder = %s"
-        rows = self.execute(sql, [self._id(intent.name), intent.id]).rows
-        return rows[0][0] if rows else 0
-
-
-class PostgreSQLTable(Table):
-    now = "(EXTRACT(EPOCH FROM statement_timestamp()) * 1000000)::bigint"
-    # Each sets this for its own commit only, so that nothing stays behind in a pooler's session.
-    lazily = "RETURNING id, fence, set_config('synchronous_commit', 'off', true)"
-    durably = (
-        "RETURNING id, fence, set_config('synchronous_commit', "
-        "COALESCE(NULLIF(current_setting('synchronous_commit'), 'off'), 'on'), true)"
-    )
-
-    def take_if_empty(self, intent: Intent) -> int:
-        rows = self._upsert_first_ticket(intent).rows
-        return rows[0][1] if rows else 0
-
-    def write(self, locks: Sequence[Lock]) -> list[Lock]:
-        """All in one commit, and in one order, so that two writers don't deadlock."""
-        # Each row carries the version that was read, plus one: if that row has been swept, the
-        # new one must not have its version.
-        rows = sorted(
-            (
-                *_identity(self._prefix + lock.name),
-                (self._versions[lock.name] or _new_version()) + 1,
-                *lock.as_row(),
+    def write_lines(self, locks: Sequence[Lock]) -> None:
+        """A waiter whose row is lost only has to ask again, so nothing here waits for the disk."""
+        expires = f"{self.now} + {WAITER_LEASE}"
+        joined = [(lock, ticket) for lock in locks for ticket in lock.joined]
+        rows = [
+            # Those that come together keep their order.
+            (ticket.id, self.key(lock.name).line, ticket.since + place, to_json(ticket))
+            for place, (lock, ticket) in enumerate(joined)
+        ]
+        for some in batches(rows, BATCH):
+            new_rows = ", ".join([f"(%s, %s, %s, %s, {expires})"] * len(some))
+            self.execute(
+                f"INSERT INTO {WAITERS} (id, line, since, ticket, expires) VALUES {new_rows} "
+                f"{self.on_conflict} since = {self.new_value.format('since')}, "
+                f"expires = {expires} {self.lazily}",
+                [value for row in some for value in row],
             )
-            for lock in locks
-        )
-        commit = self.durably if any(lock.promised for lock in locks) else self.lazily
-        try:
-            result = self.execute(
-                f"INSERT INTO {TABLE} AS old ({_COLUMNS}) "
-                f"VALUES {', '.join(f'({placeholders(row)})' for row in rows)} "
-                "ON CONFLICT (id) DO UPDATE SET version = %s, "
-                "tickets = excluded.tickets, fence = excluded.fence, expires = excluded.expires, "
-                f"holder = excluded.holder WHERE old.version = excluded.version - 1 {commit}",
-                [*(value for row in rows for value in row), _new_version()],
+        checked_in = [id_ for lock in locks for id_ in lock.checked_in]
+        self._change_waiters(f"UPDATE {WAITERS} SET expires = {expires}", checked_in)
+        self.leave_line([id_ for lock in locks for id_ in lock.departed])
+
+    def leave_line(self, ids: Sequence[str]) -> None:
+        self._change_waiters(f"DELETE FROM {WAITERS}", ids)
+
+    def _change_waiters(self, change: str, ids: Sequence[str]) -> None:
+        for some in batches(ids, BATCH):
+            with contextlib.suppress(Conflict):  # the next check-in does it, or the row expires
+                self.execute(f"{change} WHERE id IN ({placeholders(some)}) {self.lazily}", some)
+
+    # Hints, which save waiters from polling. Where they can't be had, these do nothing.
+
+    def listen(self, process: str) -> bool:
+        """Whether hints for that process's tickets will be heard."""
+        return False
+
+    def hint(self, ids: Sequence[str]) -> None:
+        """Tell those tickets' processes that something has become of them."""
+
+    # Sweeping.
+
+    def sweep(self) -> list[Lock]:
+        """Delete some idle rows, and return them. Those with another prefix have no name."""
+        self.execute(f"DELETE FROM {WAITERS} WHERE expires < {self.now} - {WAITER_LEASE}", [])
+        is_idle = f"expires < {self.now} - {_IDLE_ROWS_LAST}"
+        columns = f"id, name, {self.now}, tickets, fence, expires"
+        rows = self.execute(f"SELECT {columns} FROM {TABLE} WHERE {is_idle} LIMIT {BATCH}", []).rows
+        if ids := [row[0] for row in rows]:
+            self.execute(
+                f"DELETE FROM {TABLE} WHERE {is_idle} AND id IN ({placeholders(ids)})", ids
             )
-        except Conflict:
-            return []
-        written = {row[0] for row in result.rows}
-        return [lock for lock in locks if self._id(lock.name) in written]
+        self.read(())  # for the epoch
+        assert self.epoch
+        return [
+            Lock(self._name(name), now, Row(*fields), epoch=self.epoch)
+            for _, name, now, *fields in rows
+        ]
 
 
 @functools.lru_cache(maxsize=512)
-def _identity(key: str) -> tuple[str, str]:
-    """A row's id and name. Databases limit the length of a key, and may ignore its case."""
-    raw = to_bytes(key)
-    return hashlib.sha256(raw).hexdigest(), quote(raw, safe=":/")
+def _key(full_name: str) -> Key:
+    raw = to_bytes(full_name)
+    digest = hashlib.sha256(raw).hexdigest()
+    return Key(id=digest, name=quote(raw, safe=":/"), line=int(digest[:15], 16))
 
 
-def _new_version() -> int:
+def new_version() -> int:
     """Random, as a counter would repeat itself after a sweep, or a crash that undoes a write."""
     return int.from_bytes(os.urandom(7), "big") + 1
-
-
-def batches(rows: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (rows[start : start + _BATCH] for start in range(0, len(rows), _BATCH))
 
 
 def placeholders(values: Collection[object]) -> str:

@@ -23,7 +23,8 @@ from django_redislock import (
     list_locks,
 )
 from django_redislock.backends import get_backend
-from django_redislock.backends.database import servers, store, table
+from django_redislock.backends.database import store, table
+from django_redislock.backends.database.connection import Connection
 from django_redislock.beat.store import redis_servers_of
 from django_redislock.conf import DATABASE_BACKEND
 
@@ -49,7 +50,7 @@ def sql(text, *values):
 def edit_row(name, change):
     def edit(table):
         table.execute(
-            f"UPDATE django_redislock_lockrow SET {change} WHERE id = %s", [table._id(name)]
+            f"UPDATE django_redislock_lockrow SET {change} WHERE id = %s", [table.key(name).id]
         )
 
     get_backend()._store.run(edit)
@@ -64,23 +65,25 @@ def stored_names():
 @pytest.fixture
 def statements(monkeypatch):
     """Those that go to a server."""
-    seen, execute = [], servers.Connection.execute
+    seen, execute = [], Connection.execute
 
     def record(connection, sql, values):
         seen.append(sql)
         return execute(connection, sql, values)
 
-    monkeypatch.setattr(servers.Connection, "execute", record)
+    monkeypatch.setattr(Connection, "execute", record)
     return seen
 
 
 @pytest.mark.parametrize("kind", stores("postgresql", "pgbouncer", quick=["postgresql"]))
 def test_a_free_lock_takes_one_statement_and_its_release_one(use_database, kind, statements):
     use_database(kind)
+    assert is_free()  # which connects, and finds the epoch
+    statements.clear()
     for name in ("new", "new", "another"):
         distributed_lock(name).acquire().release()
-    # Not counted: a connection's set-up, and the poller's reads and signs of life.
-    writes = [text for text in statements if "old.version = excl" not in text and text[0] != "S"]
+    # Not counted: the poller's reads, sweeps and signs of life.
+    writes = [text for text in statements if "tickets = ''" in text]
     assert [(text.split()[0], "NULLIF" in text) for text in writes] == [
         ("INSERT", True),
         ("UPDATE", False),

@@ -10,9 +10,8 @@ from django_redislock import LockLost, LockUnavailable, distributed_lock, get_lo
 from django_redislock.backends import get_backend
 from django_redislock.backends.database.table import TABLE
 from django_redislock.contract.messages import Intent, Terms
-from django_redislock.models import LockRow
 
-from ...support.databases import stores
+from ...support.databases import LOCK_TABLES, stores
 from ...support.jobs import start_holder
 from ...support.locks import SHORT_TTL, is_free
 from ...support.postgres import Postgres, connect, create_tables, pgbouncer
@@ -179,7 +178,7 @@ def test_a_pooler_whose_pool_is_used_up(use_database, kind):
 def test_a_missing_table_is_named_with_the_fix(admin, use_database, kind):
     admin.execute("CREATE DATABASE unmigrated")
     use_database({**use_database(kind), "NAME": "unmigrated"})
-    assert_refused_in_time(r"lockrow.* does not exist.*manage\.py migrate")
+    assert_refused_in_time(r"django_redislock_.* does not exist.*manage\.py migrate")
 
 
 @on_postgresql
@@ -196,7 +195,7 @@ def test_a_holder_is_told_when_a_failover_has_lost_its_row(admin, use_database, 
 def test_a_grant_survives_a_crash_even_where_commits_dont_wait(use_database, django_db_blocker):
     with Postgres("synchronous_commit=off", "wal_writer_delay=10s") as server:
         with django_db_blocker.unblock():
-            create_tables(server.entry, LockRow)
+            create_tables(server.entry, *LOCK_TABLES)
         with connect(server.port) as admin:
             admin.execute("CHECKPOINT")
         use_database(server.entry, HISTORY=0)
@@ -232,7 +231,7 @@ def test_a_write_fails_if_the_row_that_it_read_was_rolled_back(use_database, kin
         return lock
 
     def write_after_a_rollback(table):
-        late_table, where = type(table)(table.execute, table._prefix), f"id = '{table._id('a')}'"
+        late_table, where = type(table)(table._access, table._prefix), f"id = '{table.key('a').id}'"
         assert table.write([decide(table, "first")])
         [saved] = table.execute(f"SELECT {', '.join(columns)} FROM {TABLE} WHERE {where}", []).rows
         assert table.free_if_alone(intent("first"))

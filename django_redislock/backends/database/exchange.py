@@ -1,0 +1,173 @@
+"""Carrying out requests on the tables: read, let the rules decide, and write.
+
+A write of a whole row fails if another process has written it since the read, and the steps are
+then decided anew. A holder that only renews or releases makes its second try as an edit of its own
+ticket, which nobody else's writes can make fail.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...contract.messages import EXCLUSIVE, Intent, Request
+from ...utils.batches import batches
+from .rules import Answer, Lock
+from .table import Conflict, Table
+
+_MOST_EDITS = 20  # in one statement, as each nests its SQL one level deeper
+_APART = Answer("apart")
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One intent of a request."""
+
+    request: Request
+    intent: Intent
+    answer: Answer | None = None  # it stays None if the request names another epoch
+
+
+class Exchange:
+    """One job's requests."""
+
+    def __init__(self, table: Table, process: str, on_write: Callable[[Lock], None]) -> None:
+        self._table = table
+        self._process = process
+        self._on_write = on_write
+
+    def try_short_cut(self, step: Step, in_line: Container[str]) -> bool:
+        """A lock with one holder at a time is taken in one statement, and freed in one."""
+        request, intent = step.request, step.intent
+        with contextlib.suppress(Conflict):
+            if request.kind == "ask" and not request.adopts:
+                is_in_line = intent.id in in_line
+                # The rules would also call those behind it that can share the lock.
+                if not is_in_line or intent.terms.mode == EXCLUSIVE:
+                    fence = self._table.take_if_free(intent, request.epoch.id, is_in_line)
+                    step.answer = Answer("granted", fence) if fence else None
+            elif _is_plain_release(step) and self._table.free_if_alone(intent):
+                step.answer = Answer("freed")
+        return step.answer is not None
+
+    def carry_out(self, steps: Sequence[Step]) -> None:
+        """Give each step its answer. Without any, it still finds the epoch."""
+        single: list[Step] = []
+        lists: dict[Request, list[Step]] = {}
+        for step in steps:
+            if step.request.kind == "ask" and len(step.request.intents) > 1:
+                lists.setdefault(step.request, []).append(step)
+            else:
+                single.append(step)
+        if single or not lists:
+            self._settle(single)
+        for its_steps in lists.values():
+            self._take_all_or_none(its_steps)
+
+    def _settle(self, steps: Sequence[Step]) -> None:
+        beaten = collections.deque(_by_lock_and_kind(self._try(steps, may_edit=False)))
+        while beaten:  # each try that fails has let another process through
+            if again := self._try(beaten.popleft(), may_edit=True):
+                beaten.append(again)
+
+    def _try(self, steps: Sequence[Step], may_edit: bool) -> list[Step]:
+        """Returns the steps whose write has failed."""
+        locks = self._read(steps)
+        steps = self._in_this_epoch(steps)
+        for step in steps:
+            step.answer = _decide(locks[step.intent.name], step)
+        changed = [lock for lock in locks.values() if lock.changed]
+        if may_edit and changed and not changed[0].needs_whole_row:
+            written = [lock for lock in changed if self._table.edit(lock)]
+        else:
+            written = self._table.write(changed)
+        failed = {lock.name for lock in changed} - {lock.name for lock in written}
+        self._follow_up([lock for lock in locks.values() if lock.name not in failed])
+        return [step for step in steps if step.intent.name in failed]
+
+    def _take_all_or_none(self, steps: Sequence[Step]) -> None:
+        """No statement can do that, so a part that was taken in a race is given back at once."""
+        locks = self._read(steps)
+        if not self._in_this_epoch(steps):
+            return
+        if not any(lock.holders or lock.waiters for lock in locks.values()):
+            last_fence = max(lock.fence for lock in locks.values())
+            for lock in locks.values():
+                lock.fence = last_fence  # so that all give the same
+            answers = {locks[step.intent.name].ask(step.intent, may_queue=False) for step in steps}
+            if {answer.verdict for answer in answers} == {"granted"}:
+                written = self._table.write(list(locks.values()))
+                self._follow_up(written)
+                if len(written) == len(locks):
+                    return _answer_all(steps, answers.pop())
+        # Also what an earlier try has taken. Holding it while waiting for the rest could deadlock.
+        ids = {step.intent.name: step.intent for step in steps}
+        taken = [name for name, intent in ids.items() if intent.id in locks[name].holders]
+        self.change(taken, lambda lock: lock.unlock(ids[lock.name]))
+        return _answer_all(steps, _APART)
+
+    def change(self, names: Sequence[str], change: Callable[[Lock], object]) -> None:
+        """Change each of those locks atomically."""
+        while names:
+            locks = self._table.read(names)
+            for lock in locks:
+                change(lock)
+            changed = [lock for lock in locks if lock.changed]
+            written = self._table.write(changed)
+            self._follow_up(written)
+            names = [lock.name for lock in changed if lock not in written]
+
+    def _read(self, steps: Sequence[Step]) -> dict[str, Lock]:
+        names = dict.fromkeys(step.intent.name for step in steps)
+        waiters = [step.intent.id for step in steps if not step.intent.fence]
+        return {lock.name: lock for lock in self._table.read(names, waiters)}
+
+    def _in_this_epoch(self, steps: Sequence[Step]) -> list[Step]:
+        assert self._table.epoch
+        return [step for step in steps if step.request.epoch.id == self._table.epoch.id]
+
+    def _follow_up(self, locks: Sequence[Lock]) -> None:
+        """Their rows are as they should be. Bring their lines up to date, and call who is next."""
+        if any(lock.joined for lock in locks):
+            self._table.listen(self._process)
+        self._table.write_lines(locks)
+        concerned: list[str] = []
+        for lock in locks:
+            if lock.changed or lock.departed:
+                concerned += [ticket.id for ticket in lock.admitted()]
+                concerned += lock.displaced
+                self._on_write(lock)
+        self._table.hint(concerned)
+
+
+def _decide(lock: Lock, step: Step) -> Answer:
+    request = step.request
+    if request.kind == "unlock":
+        return lock.unlock(step.intent)
+    if request.kind == "renew":
+        return lock.renew(step.intent)
+    if request.adopts:
+        return lock.adopt(step.intent, *request.adopts)
+    return lock.ask(step.intent, request.may_queue)
+
+
+def _is_plain_release(step: Step) -> bool:
+    intent = step.intent
+    needs_the_rules = intent.tombstone or intent.restore or not intent.fence
+    return step.request.kind == "unlock" and not needs_the_rules
+
+
+def _by_lock_and_kind(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:
+    """So that no step which needs the whole row holds a renewal back."""
+    groups: dict[tuple[str, str], list[Step]] = {}
+    for step in steps:
+        groups.setdefault((step.intent.name, step.request.kind), []).append(step)
+    for group in groups.values():
+        yield from batches(group, _MOST_EDITS)
+
+
+def _answer_all(steps: Sequence[Step], answer: Answer) -> None:
+    for step in steps:
+        step.answer = answer

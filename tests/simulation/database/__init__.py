@@ -1,0 +1,1 @@
+"""The core with the database backend's link, rules and SQL, on simulated servers and networks."""

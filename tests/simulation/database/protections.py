@@ -1,0 +1,64 @@
+"""The protections, each as an edit that takes it out. The simulation must notice every one."""
+
+import contextlib
+
+from django_redislock.backends.database.exchange import Exchange
+from django_redislock.backends.database.poller import Poller
+from django_redislock.backends.database.rules import Lock
+from django_redislock.backends.database.table import Table
+
+from ..protections import _in_function
+
+# For each: the plot that soon shows its absence, or None if chance does, where it is, its text,
+# and what takes its place.
+PROTECTIONS = {
+    "grace": (None, Table._begin_epoch, "int(GRACE * SECOND)", "0"),
+    "grace-without-an-epoch-row": (None, Table._begin_epoch, "self._in_tests and not", "not"),
+    "short-cut-waits-for-the-grace": (None, Table._take_statement, "is_open=True", "is_open=False"),
+    "writes-check-the-server": (None, Table._in_epoch, "AND server = {self._access.server}", ""),
+    "short-cut-keeps-the-line": (
+        None,
+        Table._take_statement,
+        "IN ('', %s)",
+        "IN ('', %s) IS NOT NULL",
+    ),
+    "holders-come-back": (None, Lock._put_back, "ticket or self.is_recovering", "ticket"),
+    "only-in-the-grace": (
+        "failover_while_away",
+        Lock._put_back,
+        "ticket or self.is_recovering",
+        "1",
+    ),
+    "release-only-in-the-grace": ("ends_while_away", Lock.unlock, "self.is_recovering and ", ""),
+    "released-locks-stay-free": (None, Lock._load, "not in (0, self._epoch_id)", "< 0"),
+    "a-grant-drops-the-unconfirmed": (
+        "failover_while_away",
+        Lock._make_holder,
+        "self.unconfirmed.clear()",
+        "pass",
+    ),
+    "used-token-gives-way": (
+        "hand_over",
+        Lock._gives_way,
+        "not is_at_work",
+        "ticket.state == 'holding' and not is_at_work",
+    ),
+    "renewal-is-an-edit": ("far_reader", Exchange._settle, "may_edit=True", "may_edit=False"),
+    "edit-needs-its-ticket": (None, Table.edit, "<> tickets", "IS NOT NULL"),
+    "poller-waits-for-recovery": (
+        None,
+        Poller._look_at_holders,
+        "epoch_id == table.epoch.id and ",
+        "",
+    ),
+}
+
+
+@contextlib.contextmanager
+def without(protection):
+    with contextlib.ExitStack() as stack:
+        if protection:
+            edits = _in_function(*PROTECTIONS[protection][1:])
+            assert edits, f"{protection} no longer matches the code"
+            stack.enter_context(*edits)
+        yield
