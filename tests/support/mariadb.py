@@ -14,7 +14,7 @@ from .waiting import wait_until
 
 
 @contextlib.contextmanager
-def mariadb(fsync=False):
+def mariadb(*options, fsync=False):
     """Gives an entry for DATABASES."""
     program = require(
         shutil.which("mariadbd") or shutil.which("mariadbd", path="/usr/sbin"), "MariaDB"
@@ -33,6 +33,7 @@ def mariadb(fsync=False):
             "--skip-grant-tables",  # so it needs no system tables
             f"--innodb-flush-log-at-trx-commit={fsync:d}",
             "--innodb-log-file-size=8M",
+            *options,
         ]
         with log.open("w") as output:
             server = subprocess.Popen(command, stdout=output, stderr=output)
@@ -51,10 +52,45 @@ def mariadb(fsync=False):
             server.wait()
 
 
+def query(port, sql):
+    with pymysql.connect(host="127.0.0.1", port=port, user="tests", autocommit=True) as connection:
+        cursor = connection.cursor()
+        cursor.execute(sql)
+        return cursor.fetchall()
+
+
+class Replica:
+    """Of a server that was started with `--log-bin`. It is used like a `Standby`."""
+
+    def __init__(self, primary):
+        self._primary_port = primary["PORT"]
+
+    def __enter__(self):
+        self._server = mariadb("--server-id=2")
+        self.port = self._server.__enter__()["PORT"]
+        source = f"MASTER_HOST='127.0.0.1', MASTER_PORT={self._primary_port}, MASTER_USER='tests'"
+        query(self.port, f"CHANGE MASTER TO {source}, MASTER_USE_GTID=no")
+        query(self.port, "START SLAVE")
+        return self
+
+    def __exit__(self, *exc_info):
+        self._server.__exit__(*exc_info)
+
+    def catch_up(self):
+        [(log, position, *_)] = query(self._primary_port, "SHOW MASTER STATUS")
+        [[events]] = query(self.port, f"SELECT MASTER_POS_WAIT('{log}', {position}, 60)")
+        assert events not in (None, -1), query(self.port, "SHOW SLAVE STATUS")
+
+    def disconnect(self):
+        query(self.port, "STOP SLAVE")
+
+    def promote(self):
+        query(self.port, "RESET SLAVE ALL")
+
+
 def _create_database(port):
     try:
-        with pymysql.connect(host="127.0.0.1", port=port, user="tests") as connection:
-            connection.query("CREATE DATABASE tests CHARACTER SET utf8mb4")
+        query(port, "CREATE DATABASE IF NOT EXISTS tests CHARACTER SET utf8mb4")
     except pymysql.OperationalError:
         return False
     return True

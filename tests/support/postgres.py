@@ -192,6 +192,44 @@ default_pool_size = {pool_size}
 
 
 @contextlib.contextmanager
+def pgpool(entry, standby):
+    """It sends each read that it may to the standby. Gives an entry for DATABASES."""
+    program = shutil.which("pgpool") or shutil.which("pgpool", path="/usr/sbin")
+    port = free_port()
+    with _folder() as how:
+        folder = how["cwd"]
+        settings = {
+            "backend_clustering_mode": "streaming_replication",
+            "listen_addresses": "127.0.0.1",
+            "port": port,
+            "pcp_listen_addresses": "127.0.0.1",
+            "pcp_port": free_port(),
+            "pid_file_name": f"{folder}/pid",
+            "num_init_children": 6,
+            "sr_check_user": "tests",
+            "sr_check_period": 0,
+            "load_balance_mode": "on",
+            "write_function_list": "nextval",  # else it looks up which functions are volatile
+            "pool_passwd": "",
+        }
+        settings |= dict.fromkeys(("socket_dir", "pcp_socket_dir", "logdir"), folder)
+        for n, server_port in enumerate((entry["PORT"], standby.port)):
+            settings[f"backend_hostname{n}"] = "127.0.0.1"
+            settings[f"backend_port{n}"] = server_port
+            settings[f"backend_weight{n}"] = n
+        lines = [f"{name} = '{value}'\n" for name, value in settings.items()]
+        Path(folder, "conf").write_text("".join(lines))
+        Path(folder, "pcp").touch()
+        command = [require(program, "Pgpool-II"), "-n", "-f", "conf", "-F", "pcp"]
+        process = _start(command, port, how)
+        try:
+            yield {**entry, "PORT": port}
+        finally:
+            process.send_signal(signal.SIGQUIT)
+            process.wait()
+
+
+@contextlib.contextmanager
 def default_database(entry):
     """Make an entry for DATABASES the default database of this thread."""
     before = connections["default"]

@@ -1,6 +1,7 @@
 """What is particular to `DatabaseBackend`, while the database is well."""
 
 import asyncio
+import contextlib
 import io
 import json
 import os
@@ -347,6 +348,22 @@ else:
 """
 
 
+def take_another_and_fork(parent):
+    assert is_free("another")
+    if not (pid := os.fork()):
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return "forked"
+
+
+def try_it(parent):
+    def answer():
+        with contextlib.suppress(LockUnavailable):  # until the holder has left the old files
+            return [is_free()]
+
+    return wait_until(answer, pause=0.05)[0]
+
+
 class TestSQLite:
     @pytest.fixture
     def project(self, tmp_path, use_database):
@@ -373,6 +390,32 @@ class TestSQLite:
             path.unlink()
         start_holder(spawn)
         assert not is_free()
+
+    def test_a_job_that_archives_the_folder_keeps_its_lock(self, project, spawn):
+        with distributed_lock("a", ttl=600) as lease:
+            for path in project.parent.iterdir():
+                path.read_bytes()  # closing it drops this process's POSIX locks
+            assert spawn(take_another_and_fork).recv() == "forked"
+            assert spawn(try_it).recv() is False
+            # Any other program that closes last deletes the log.
+            output_of(f"import sqlite3; sqlite3.connect('{project}.locks').execute('VACUUM')")
+            start_holder(spawn, "b")
+            assert not is_free("b")
+            assert spawn(try_it).recv() is False
+            assert not lease.lost
+
+    @pytest.mark.parametrize("suffixes", [[""], ["-wal"], ["-shm"], ["-wal", "-shm"]])
+    def test_a_holder_keeps_its_lock_or_is_told_if_files_are_deleted(
+        self, project, spawn, suffixes
+    ):
+        lease = distributed_lock("a", ttl=600, on_lost="log").acquire()
+        for suffix in suffixes:
+            Path(f"{project}.locks{suffix}").unlink()
+        if spawn(try_it).recv():
+            wait_until(lambda: lease.lost)
+        lease.release()
+        start_holder(spawn, "b")
+        assert not is_free("b")
 
     def test_a_missing_folder_is_named(self, tmp_path, use_database):
         use_database({"ENGINE": "django.db.backends.sqlite3", "NAME": tmp_path / "gone" / "db"})
