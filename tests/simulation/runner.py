@@ -20,7 +20,7 @@ from .database import protections as database_protections
 from .database import world as database_world
 from .servers import LUAS, QUICKEST_LUA
 
-PLOTS = {"redis": plots.PLOTS, "database": database_world.PLOT_NAMES}
+PLOTS = {"redis": plots.PLOTS, "database": database_world.PLOTS}
 PROTECTIONS = {"redis": protections, "database": database_protections}
 HELP = ("-h", "--help")
 SEEDS_PER_JOB = 50  # between looks at the totals

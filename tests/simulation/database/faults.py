@@ -24,14 +24,16 @@ def _trouble(world, kind, field, of=lambda host: host, aftermath=0):
     return f"{host.process.name} for {seconds:.2f} s"
 
 
-def fail_over(world):
+def fail_over(world, rows=None, downtime=None):
     """To a standby that lacks the latest writes. A crash that undoes some looks the same."""
     old, chance = world.primary, world.chance
     if not old.running:
         return None
     backlog = old.what_a_standby_may_have()
-    rows = chance.choice(backlog[-chance.choice([1, 3, len(backlog)]) :])
-    downtime = chance.choice([0, 0.05, 0.3, _lasting(world)])
+    if rows is None:
+        rows = chance.choice(backlog[-chance.choice([1, 3, len(backlog)]) :])
+    if downtime is None:
+        downtime = chance.choice([0, 0.05, 0.3, _lasting(world)])
     old.running = False
     world.safety.saw_change_of_server()
     world.trouble(REPLACED, downtime)
@@ -73,47 +75,3 @@ def force_release(world):
 
 
 FAULTS = (fail_over, fail_over, fail_over, freeze, cut_off, lose_and_delay, kill, force_release)
-
-
-# Plots, which deal together what chance seldom does.
-
-
-def failover_while_away(world):
-    """The victim is away for longer than the grace, and others use its lock meanwhile."""
-    victim = world.hosts[0]
-    for _ in range(2):
-        if world.clockwork.run(20, until=lambda: world.is_at_work(victim, for_another=5)):
-            seconds = world.chance.uniform(3.5, 5)
-            victim.process.stalled_until = world.clockwork.now + seconds
-            world.trouble(FROZEN, seconds, victim)
-            world.deal(fail_over)
-            world.clockwork.run(seconds + 4)
-
-
-def ends_while_away(world):
-    """The same, and its work is over when it comes back."""
-    victim = world.hosts[0]
-    for _ in range(2):
-        if world.clockwork.run(20, until=lambda: world.is_at_work(victim, for_another=0.3)):
-            world.clockwork.run(0.01)
-            seconds = world.chance.uniform(5, 17)
-            victim.cut_until = world.clockwork.now + seconds
-            world.trouble(DISCONNECTED, seconds, victim)
-            world.deal(fail_over)
-            world.clockwork.run(seconds + 4)
-
-
-def failover_after_a_hand_over(world):
-    adoptions = world.history.adoptions
-
-    def has_just_adopted():
-        return adoptions and adoptions[-1] in world.history.calls and not adoptions[-1].waiting
-
-    world.clockwork.run(20, until=lambda: world.tokens)
-    world.primary.replicate()
-    if world.clockwork.run(5, until=has_just_adopted):
-        world.deal(fail_over)
-
-
-PLOTS = {plot.__name__: plot for plot in (failover_while_away, ends_while_away)}
-PLOTS["hand_over"] = failover_after_a_hand_over

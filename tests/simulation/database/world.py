@@ -5,7 +5,7 @@ import math
 import random
 
 from django_redislock.conf import Config
-from django_redislock.contract.messages import EXCLUSIVE, SHARED
+from django_redislock.contract.messages import EXCLUSIVE
 from django_redislock.core.keeper import Keeper
 
 from .. import world as on_redis
@@ -13,11 +13,11 @@ from ..callers import LOCKS, LONGEST_WORK, NAMES, Caller
 from ..checks.history import History, Trouble, Violation
 from ..clockwork import Clockwork, Process
 from .checks import Progress, SafetyAndOrder
-from .faults import FAULTS, PLOTS
+from .faults import FAULTS
 from .host import Host
+from .plots import PLOTS
 from .server import PREFIX, Server
 
-PLOT_NAMES = (*PLOTS, "far_reader")
 CLEAN_WITHIN = 6  # a request times out, and a grace passes
 
 
@@ -58,7 +58,7 @@ class World:
         self.others_work, self.others_long_turns = self.pace, self.long_turns / 20
         self.locks = chance.sample(LOCKS, chance.choice([1, 2, 4, len(LOCKS), len(LOCKS)]))
         self.faults = chance.choices(FAULTS, k=chance.randint(2, 10) if self.mixed else 1)
-        self._set_the_stage(plot or chance.choice([*PLOT_NAMES, *[None] * 20]))
+        self._set_the_stage(plot or chance.choice([*PLOTS, *[None] * 30]))
 
         self.primary = Server(self)
         self.servers = [self.primary]
@@ -67,17 +67,13 @@ class World:
     def _set_the_stage(self, plot):
         """The victim works long on one lock, which the others take only for a moment."""
         self.plot = PLOTS.get(plot)
-        if plot:
-            self.locks, self.ttls, self.faults = [self.chance.choice(LOCKS)], [30], []
+        if self.plot:
+            self.locks, self.ttls, self.faults = [(["a"], EXCLUSIVE)], [30], []
             self.pace, self.long_turns, self.others_work, self.others_long_turns = 1, 0.7, 0.02, 0
-        if plot == "hand_over":
-            self.pace, self.long_turns, self.others_work, self.mixed = 0.05, 0, 0.05, False
-        if plot == "far_reader":
-            self.locks, self.ttls, self.has_far_host = [(["book"], SHARED)], [2], True
-            self.pace, self.latency = 0.02, 0.0005
+            vars(self).update(self.plot.traits)
 
-    def deal(self, fault):
-        if text := fault(self):
+    def deal(self, fault, **how):
+        if text := fault(self, **how):
             self.history.counts[f"fault: {fault.__name__}"] += 1
             self.log(f"FAULT {fault.__name__}: {text}")
 
