@@ -206,14 +206,14 @@ def open_scopes() -> Iterator[Scope]:
 
 
 def scopes_holding(keeper: Keeper, name: str) -> Iterator[tuple[Scope, Hold]]:
-    """The open scopes that hold a name, also those of the runners that have started this one."""
+    """The open scopes that hold a name, innermost first, also in the runners that started this."""
     scope = innermost.get()
     while scope:
         if not scope.is_open:
             scope = scope.outer
             continue
         root = scope.root or scope
-        for candidate in (root, *root.inner_by_name.get(name, ())):
+        for candidate in (*reversed(root.inner_by_name.get(name, ())), root):
             state = candidate.state
             if state and state.keeper is keeper and (hold := state.hold_named(name)):
                 yield candidate, hold

@@ -9,7 +9,8 @@ import itertools
 import sqlite3
 import sys
 
-from django.db import transaction
+from django.db import connections, transaction
+from django.db.utils import ConnectionHandler
 from django.test import override_settings
 from hypothesis import strategies
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -30,7 +31,7 @@ from django_redislock.testing import lose_lease
 from ...app.models import Account
 from ...support.postgres import default_database
 from ...support.waiting import wait_until
-from .rules import IN_TRANSIT, RESTING, Grant, OwnError, Rules
+from .rules import EXCLUSIVE, IN_TRANSIT, RESTING, Grant, OwnError, Rules, mode_of
 
 FAKE = {"BACKEND": "django_redislock.testing.FakeBackend", "WAIT": 0, "TTL": 600}
 LONG = 3600
@@ -41,8 +42,8 @@ SIGNALS = {
     signals.lock_busy: "busy",
 }
 
-NAMES = ["one", "two", "three"]
-keys = strategies.sampled_from([*([name] for name in NAMES), NAMES[:2], NAMES[1:]])
+NAMES = ["one", "two", "three", "book"]
+keys = strategies.sampled_from([["one"], ["two"], ["three"], ["one", "two"], ["two", "three"]])
 options = strategies.sampled_from(
     [
         {},
@@ -52,6 +53,13 @@ options = strategies.sampled_from(
         {"until_commit": False},
         {"on_lost": "log"},
     ]
+)
+# "book" is also taken by readers, and as a semaphore.
+modes = strategies.sampled_from([{"shared": True}, {"limit": 2}, {}])
+locks = strategies.one_of(
+    strategies.tuples(keys, options),
+    strategies.tuples(strategies.just(["book"]), modes),
+    strategies.tuples(strategies.just(["book", "one"]), strategies.just({})),
 )
 picks = strategies.integers(0, 3)  # counted back from the latest
 seldom = strategies.sampled_from([False, False, True])
@@ -70,16 +78,33 @@ def outcome_of(step):
 
 def when(condition):
     """Django refuses every statement in a transaction that is marked for rollback."""
-    return precondition(
-        lambda self: condition(self) and not any(a.must_roll_back for a in self.rules.atomics)
-    )
+
+    def holds(self):
+        transactions = self.rules.atomics + self.rules.others
+        return condition(self) and not any(each.must_roll_back for each in transactions)
+
+    return precondition(holds)
+
+
+@contextlib.contextmanager
+def other_database(entry):
+    before = connections["other"]
+    handler = ConnectionHandler({"default": {}, "other": dict(entry)})
+    connections["other"] = handler["other"]
+    try:
+        yield
+    finally:
+        connections["other"].close()
+        connections["other"] = before
 
 
 class Leases(RuleBasedStateMachine):
-    def __init__(self, program, database):
+    def __init__(self, program, database, other):
         super().__init__()
         self.rules, self.program = Rules(program.is_async), program
         self.real = {}  # the real lease for each of the rules'
+        self.tasks = []  # each of the rules', with what runs a function there
+        self.generators = {}  # by the rules' leases, each with its real lease
         self.tokens = {}  # by their senders
         self.values = itertools.count()
         self.heard, self.seen_by_hooks = [], []
@@ -89,13 +114,15 @@ class Leases(RuleBasedStateMachine):
         down = {"LOCATION": f"unix://{database['NAME']}.no-redis", "WAIT": 0}
         aliases = {"default": FAKE, "twin": FAKE, "down": down}
         cleanup.enter_context(override_settings(REDISLOCK=aliases))
-        connected = default_database(database)
-        program.run(connected.__enter__)
-        cleanup.callback(program.run, connected.__exit__, None, None, None)
+        for connected in (default_database(database), other_database(other)):
+            program.run(connected.__enter__)
+            cleanup.callback(program.run, connected.__exit__, None, None, None)
         self.onlooker = sqlite3.connect(database["NAME"], isolation_level=None)
         cleanup.callback(self.onlooker.close)
+        self.onlooker.execute("ATTACH ? AS other", [other["NAME"]])
         self.onlooker.executescript(
-            "PRAGMA synchronous=OFF; DELETE FROM app_account; DELETE FROM django_redislock_fence"
+            "PRAGMA synchronous=OFF; PRAGMA other.synchronous=OFF; DELETE FROM app_account; "
+            "DELETE FROM other.app_account; DELETE FROM django_redislock_fence"
         )
         for signal in SIGNALS:
             signal.connect(self.hear)
@@ -136,16 +163,18 @@ class Leases(RuleBasedStateMachine):
     # Taking.
 
     @when(lambda self: len(self.rules.blocks) < 6)
-    @rule(names=keys, options=options)
-    def with_lock(self, names, options):
+    @rule(lock=locks)
+    def with_lock(self, lock):
+        names, options = lock
         self.take(
             lambda: self.rules.enter(names, options),
             lambda: self.program.enter(distributed_lock(names, **options)),
         )
 
     @when(lambda self: True)
-    @rule(names=keys, options=options)
-    def acquire(self, names, options):
+    @rule(lock=locks)
+    def acquire(self, lock):
+        names, options = lock
         self.take(
             lambda: self.rules.acquire(names, options),
             lambda: self.program.call(distributed_lock(names, **options), "acquire"),
@@ -173,6 +202,60 @@ class Leases(RuleBasedStateMachine):
         self.take(
             lambda: self.rules.resume(sender),
             lambda: self.program.call(django_redislock, "resume", self.tokens[sender]),
+        )
+
+    # Tasks and generators.
+
+    @when(lambda self: self.rules.scopes and len(self.tasks) < 3)
+    @rule()
+    def start_task(self):
+        self.tasks.append((self.rules.start_task(), self.program.start_task()))
+
+    @when(lambda self: self.tasks)
+    @rule(pick=picks)
+    def write_in_task(self, pick):
+        task, run_there = pick_from(self.tasks, pick)
+        value = next(self.values)
+        self.step(
+            lambda: self.rules.write_in_task(task, value), lambda: run_there(lambda: write(value))
+        )
+
+    @when(lambda self: len(self.generators) < 2)
+    @rule(lock=locks)
+    def start_generator(self, lock):
+        names, options = lock
+        lease, started = self.step(
+            lambda: self.rules.start_generator(names, options),
+            lambda: self.program.start_generator(distributed_lock(names, **options)),
+        )
+        if lease:
+            self.generators[lease] = started
+
+    @when(lambda self: self.generators)
+    @rule(pick=picks, ends=seldom, is_lost=seldom)
+    def step_generator(self, pick, ends, is_lost):
+        lease = pick_from(list(self.generators), pick)
+        generator, real = self.generators[lease]
+        if is_lost and not lease.lost:
+            self.step(lambda: self.rules.lose(lease), lambda: lose_lease(real))
+            return
+        value = None if ends else next(self.values)
+        function = None if ends else lambda: write(value)
+        self.step(
+            lambda: self.rules.step_generator(lease, value),
+            lambda: self.program.step_generator(generator, function),
+        )
+        if not lease.running:
+            del self.generators[lease]
+
+    @precondition(lambda self: self.generators)
+    @rule(pick=picks)
+    def close_generator(self, pick):
+        lease = pick_from(list(self.generators), pick)
+        generator, _ = self.generators.pop(lease)
+        self.step(
+            lambda: self.rules.release(lease, fails=True),
+            lambda: self.program.close_generator(generator),
         )
 
     # Ending.
@@ -206,12 +289,15 @@ class Leases(RuleBasedStateMachine):
             else:
                 self.program.call(self.real[lease], "release")
 
-        self.step(lambda: self.rules.release(lease, fails), real)
+        self.step(lambda: self.rules.release(lease, fails, goes_on=True), real)
 
-    @when(lambda self: any(lease.alone for lease in self.real))
+    def alone(self):
+        return [each for each in self.real if each.alone and mode_of(each.options) == EXCLUSIVE]
+
+    @when(alone)
     @rule(pick=picks)
     def hand_over(self, pick):
-        lease = pick_from([each for each in self.real if each.alone], pick)
+        lease = pick_from(self.alone(), pick)
         _, token = self.step(
             lambda: self.rules.hand_over(lease),
             lambda: self.program.call(self.real[lease], "hand_over", within=LONG),
@@ -221,8 +307,9 @@ class Leases(RuleBasedStateMachine):
 
     def droppable(self):
         scoped = [scope.current for scope in self.rules.scopes]
-        bare = [each for each in self.real if each.running and each not in scoped]
-        return [each for each in bare if each.alone and not each.options.get("fenced")]
+        scoped += [scope.current for task, _ in self.tasks for scope in task.scopes]
+        bare = [each for each in self.alone() if each.running and each not in scoped]
+        return [each for each in bare if not each.options.get("fenced")]
 
     @precondition(droppable)
     @rule(pick=picks)
@@ -283,6 +370,21 @@ class Leases(RuleBasedStateMachine):
         value = next(self.values)
         self.step(lambda: self.rules.write(value), lambda: self.program.run(write, value))
 
+    @when(lambda self: not self.rules.others and len(self.rules.blocks) < 5)
+    @rule()
+    def atomic_on_other(self):
+        block = transaction.atomic(using="other")
+        self.step(self.rules.begin_on_other, lambda: self.program.enter_sync(block))
+
+    @when(lambda self: True)
+    @rule()
+    def write_to_other(self):
+        value = next(self.values)
+        self.step(
+            lambda: self.rules.write_to_other(value),
+            lambda: self.program.run(write, value, "other"),
+        )
+
     @when(lambda self: self.rules.atomics)
     @rule(action=strategies.sampled_from(["look", "lock", "write", "raise"]), names=keys)
     def on_commit(self, action, names):
@@ -298,7 +400,7 @@ class Leases(RuleBasedStateMachine):
         """The commonest shape of all, which single steps would seldom finish."""
         depth = len(self.rules.blocks)
         self.atomic()
-        self.with_lock(names, options)
+        self.with_lock((names, options))
         while len(self.rules.blocks) > depth:
             self.check()
             self.leave_block(fails and len(self.rules.blocks) == depth + 1)
@@ -327,7 +429,10 @@ class Leases(RuleBasedStateMachine):
             name: "held" if isinstance(state, Grant) else state
             for name, state in self.rules.names.items()
         }
-        assert {lock.name: state_of(lock) for lock in list_locks()} == expected
+        found = list_locks()
+        assert {lock.name: state_of(lock) for lock in found} == expected
+        for lock in found:
+            assert len(lock.holders) == max(len(self.rules.holders[lock.name]), 1)
 
     def each_lease_knows_its_state(self):
         for lease, real in self.real.items():
@@ -335,6 +440,8 @@ class Leases(RuleBasedStateMachine):
             assert outcome_of(real.check)[1] == (
                 None if lease.running and not lease.lost else LockLost
             )
+        for lease, (_, real) in self.generators.items():
+            assert real.lost == lease.lost
         scopes = self.rules.scopes
         assert self.program.run(current_lease) is (
             self.real[scopes[-1].current] if scopes else None
@@ -343,6 +450,8 @@ class Leases(RuleBasedStateMachine):
     def the_right_writes_have_landed(self):
         rows = self.onlooker.execute("SELECT balance FROM app_account ORDER BY id")
         assert [value for (value,) in rows] == self.rules.committed
+        rows = self.onlooker.execute("SELECT balance FROM other.app_account ORDER BY id")
+        assert [value for (value,) in rows] == self.rules.committed_to_other
         assert self.seen_by_hooks == self.rules.seen_by_hooks
 
     def the_right_signals_were_sent(self):
@@ -362,6 +471,10 @@ class Leases(RuleBasedStateMachine):
                 return self.give_up()
             while self.rules.blocks:
                 self.leave_block(fails=False)
+            for pick in range(len(self.tasks)):
+                self.write_in_task(pick)
+            while self.generators:
+                self.close_generator(pick=0)
             for lease in list(self.rules.leases):
                 self.release_lease(lease, fails=False)
             self.check()
@@ -372,11 +485,14 @@ class Leases(RuleBasedStateMachine):
         """A lease that stayed would send its last signal during another example."""
         self.program.leave_all()
         for lease in self.real.values():
-            self.program.release_in_finally(lease, OwnError())
+            with contextlib.suppress(LockLost):
+                self.program.release_in_finally(lease, OwnError())
+        for generator, _ in self.generators.values():
+            self.program.close_generator(generator)
 
 
-def write(value):
-    Account.objects.create(balance=value)
+def write(value, database="default"):
+    Account.objects.using(database).create(balance=value)
 
 
 def state_of(lock):

@@ -9,6 +9,8 @@ import contextvars
 
 from asgiref.sync import sync_to_async
 
+from django_redislock import current_lease
+
 
 class Program:
     def leave_all(self):
@@ -58,6 +60,28 @@ class SyncProgram(Program):
 
         self.run(leave)
 
+    def start_task(self):
+        """Returns what runs a function there. Here that is a copy of the context."""
+        return self._context.copy().run
+
+    def start_generator(self, lock):
+        """It runs each function that it is sent, and ends at None. Returns it, and its lease."""
+
+        @lock
+        def steps():
+            while function := (yield current_lease()):
+                function()
+
+        generator = steps()
+        return generator, self.run(next, generator)
+
+    def step_generator(self, generator, function):
+        with contextlib.suppress(StopIteration):
+            self.run(generator.send, function)
+
+    def close_generator(self, generator):
+        self.run(generator.close)
+
     def close(self):
         pass
 
@@ -72,6 +96,7 @@ class AsyncProgram(Program):
         self._blocks = []
         self._steps = asyncio.Queue()
         self._cancelled = False
+        self._children = []
         self._task = contextvars.Context().run(self._loop.create_task, self._serve())
 
     async def _serve(self):
@@ -144,7 +169,55 @@ class AsyncProgram(Program):
 
         self._step(leave())
 
+    def start_task(self):
+        inbox = asyncio.Queue()
+
+        async def child():
+            while True:
+                function, outcome = await inbox.get()
+                try:
+                    outcome.set_result(await sync_to_async(function)())
+                except Exception as error:
+                    outcome.set_exception(error)
+
+        async def start():
+            self._children.append(asyncio.create_task(child()))
+
+        def run_there(function):
+            inbox.put_nowait((function, outcome := self._loop.create_future()))
+            return self._step(self._despite_cancellation(outcome))
+
+        self._step(start())
+        return run_there
+
+    def start_generator(self, lock):
+        @lock
+        async def steps():
+            while function := (yield current_lease()):
+                await sync_to_async(function)()
+
+        generator = steps()
+        return generator, self._step(self._begin(generator))
+
+    @staticmethod
+    async def _begin(generator):
+        return await anext(generator)
+
+    def step_generator(self, generator, function):
+        """Each further step has a task of its own."""
+
+        async def step():
+            with contextlib.suppress(StopAsyncIteration):
+                await generator.asend(function)
+
+        self._step(self._despite_cancellation(step()))
+
+    def close_generator(self, generator):
+        self._step(self._despite_cancellation(generator.aclose()))
+
     def close(self):
         self._steps.put_nowait(None)
-        self._loop.run_until_complete(self._task)
+        for child in self._children:
+            child.cancel()
+        self._loop.run_until_complete(asyncio.wait([self._task, *self._children]))
         self._loop.close()
