@@ -9,10 +9,14 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import collections
 import threading
 
+from ..core import callers
+from ..core.keeper import Keeper
 from ..core.ports import ASYNC, BLOCKING, run_blocking
 from ..core.process import finish_releases
+from ..core.ticket import Ticket
 from ..history.writer import flush_all
 from ..orm.transaction import (
     ABANDONED,
@@ -27,6 +31,7 @@ from .runners import collector_has_interrupted_us
 from .state import LeaseState, all_leases
 
 _LONGEST_EXIT_DELAY = 5.0
+_LEASE_AFTER_EXIT = 3.0
 
 _tasks: set[asyncio.Task[bool]] = set()  # the event loop keeps only weak references
 
@@ -78,7 +83,7 @@ def abandon(state: LeaseState, in_its_thread: bool = False, with_its_block: bool
 
 @atexit.register
 def _at_exit() -> None:
-    """End the leases that are left, and let releases and reports that are under way finish."""
+    """Work that is still open has failed. Releases and reports that are under way may finish."""
     give_up_at = monotonic() + _LONGEST_EXIT_DELAY
     # Only daemon threads are left by now, and any of the program's may be working under any lease.
     if all(one is threading.main_thread() or threads.is_ours(one) for one in threading.enumerate()):
@@ -86,6 +91,17 @@ def _at_exit() -> None:
             if monotonic() < give_up_at:
                 state.hurry()
                 end_here(state, FAILED)
+    _cut_short_what_is_left()
     threads.finish_calls(_LONGEST_EXIT_DELAY)
     finish_releases()
     flush_all()
+
+
+def _cut_short_what_is_left() -> None:
+    """Their work ends with the process, so the next holder may begin soon after, but not now."""
+    left: dict[Keeper, set[Ticket]] = collections.defaultdict(set)
+    for state in all_leases():
+        if (state.running or state.is_kept) and not state.is_inherited:
+            left[state.keeper].update(hold.ticket for hold in state.holds)
+    for keeper, tickets in left.items():
+        run_blocking(callers.cut_short(keeper, list(tickets), _LEASE_AFTER_EXIT, BLOCKING))

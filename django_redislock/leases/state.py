@@ -81,6 +81,11 @@ class LeaseState(Standing):
         self._by_name: dict[str, Hold] | None = None
         _leases.add(weakref.ref(self, _leases.discard))
 
+    @property
+    def is_kept(self) -> bool:
+        """Whether its work has ended, and a transaction still needs its names."""
+        return bool(self._transactions)
+
     def hold_named(self, name: str) -> Hold | None:
         """Only while it is running."""
         if self._by_name is None:
@@ -314,8 +319,7 @@ class LeaseState(Standing):
 async def _announce_finishing(
     keeper: Keeper, tickets: Sequence[Ticket], port: Port, finishing: bool = True
 ) -> None:
-    if finishing:
-        keeper.mark_finishing(tickets)
+    keeper.mark_finishing(tickets, finishing)
     await _renew(keeper, tickets, port)
 
 

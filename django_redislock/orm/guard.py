@@ -1,5 +1,16 @@
 """The write guard, which sees each statement and the end of each transaction.
 
+Each connection has one `Guard`, with two jobs:
+
+- Before a write or a commit, it asks the leases that the calling code works under, and for a commit
+  those that the transaction keeps. It waits for one that is in doubt, refuses for one that is lost,
+  and has a fenced one pass its fence. In autocommit, that takes a transaction around the write.
+- It owns the connection's `Transaction`, and tells it of each commit and rollback, so that the
+  leases which it keeps can go.
+
+The leases are found by a function that `leases/coverage.py` supplies. Under Django's `TestCase`
+nothing commits, and `testcase.py` stands in.
+
 Django has a hook for statements, and none before a commit or after a rollback. So this
 module wraps those methods on each connection. It also reads a connection's undocumented
 state: `atomic_blocks`, `autocommit`, `closed_in_transaction`, `execute_wrappers`,
@@ -20,7 +31,6 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.transaction import get_connection
 
-from ..exceptions import LockError
 from ..utils.context import context_variable
 from . import atomic, testcase
 from .read_only import ReadOnlyWatch
@@ -48,9 +58,10 @@ _running_hooks_of = context_variable("django_redislock_hooks")
 
 def guard_all_connections(holders_in_scope: FindHolders) -> None:
     def holders_here() -> Sequence[GuardedLease]:
-        if committed := _running_hooks_of.get():
-            return [*holders_in_scope(), *(one for each in committed for one in each.holders())]
-        return holders_in_scope()
+        holders = holders_in_scope()
+        for transaction in _running_hooks_of.get() or ():
+            holders = [*holders, *transaction.holders()]
+        return holders
 
     def guard(connection: Connection, **signal: Any) -> None:
         if not hasattr(connection, "redislock_guard"):
@@ -105,7 +116,6 @@ class Guard:
         self._used = False  # a statement has been sent since the last commit or rollback
         self._off = False  # for our own statements
         self._exiting: Transaction | None = None  # its outermost atomic block is ending
-        self._spare_testcase = False
         # Looked up on the class for each call, so that others can still patch it there.
         self._django = type(connection)
         for method in _WRAPPED:
@@ -114,7 +124,7 @@ class Guard:
         connection.execute_wrappers.insert(0, self.execute)
 
     def start_afresh(self) -> None:
-        self._end(FAILED)
+        self.end_transaction(FAILED)
         self._note_autocommit()
 
     @property
@@ -134,7 +144,8 @@ class Guard:
     @contextlib.contextmanager
     def unguarded_cursor(self) -> Iterator[Any]:
         """For our own statements. If they begin a transaction, it ends with them."""
-        connection, was_off = self.connection, self._off
+        connection = self.connection
+        was_off = self._off
         alone = not connection.autocommit and self.between_transactions
         try:
             self._off = True
@@ -151,47 +162,44 @@ class Guard:
         finally:
             self._off = was_off
 
+    # Statements.
+
     def execute(
         self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
     ) -> Any:
-        if self._spare_testcase:
-            self._spare_testcase = self.connection.needs_rollback = False
         if self._off:
             return execute(sql, params, many, context)
-        if (holders := self._holders_here()) and self._allow_statement(holders, sql):
-            with self._own_transaction():
-                self.read_only.note(sql)
-                return read_ahead(context, execute(sql, params, many, context))
+        holders = self._holders_here()
+        if holders and testcase.stands_in_for_autocommit(self.connection):
+            testcase.allow_statement(self, holders, sql)
+        elif holders:
+            is_fenced = self.allow_statement(holders, sql)
+            if is_fenced and self.connection.autocommit and may_write(sql):
+                with self._own_transaction():  # whose commit passes the fence
+                    self.read_only.note(sql)
+                    return read_ahead(context, execute(sql, params, many, context))
         if (holders or self.transaction.kept) and self._is_in_fenced_transaction(holders):
             if self.read_only.is_last_chance(sql):
-                self._allow_commit()
+                self.allow_commit()
             self.read_only.note(sql)
         if not self._used:
             self._used = True
             self._note_autocommit()  # we miss the set_autocommit() that opens the connection
         return execute(sql, params, many, context)
 
-    def _allow_statement(self, holders: Sequence[GuardedLease], sql: object) -> bool:
-        """Returns whether it needs a transaction of its own, in which to pass the fence."""
-        connection, fenced = self.connection, False
-        try:
-            for holder in holders:
-                if not holder.sure and may_write(sql):
-                    _wait_until_all_are_sure(holders)
-                if not (fence := holder.commit_fence):
-                    continue
-                if fence.database == connection.alias:
-                    fenced = True
-                elif may_write(sql):
-                    fence.allow_write_to(connection.alias)
-            if fenced and testcase.stands_in_for_autocommit(connection) and may_write(sql):
-                self._allow_commit()
-        except LockError:
-            # The ORM will mark the test's own transaction as broken, though nothing was sent.
-            if testcase.stands_in_for_autocommit(connection):
-                self._spare_testcase = not connection.needs_rollback
-            raise
-        return fenced and connection.autocommit and may_write(sql)
+    def allow_statement(self, holders: Sequence[GuardedLease], sql: object) -> bool:
+        """Returns whether any of them has its fence in this database."""
+        alias = self.connection.alias
+        is_fenced = False
+        for holder in holders:
+            if not holder.sure and may_write(sql):
+                _wait_until_all_are_sure(holders)
+            fence = holder.commit_fence
+            if fence and fence.database == alias:
+                is_fenced = True
+            elif fence and may_write(sql):
+                fence.allow_write_to(alias)
+        return is_fenced
 
     def _is_in_fenced_transaction(self, holders: Sequence[GuardedLease]) -> bool:
         return not self.connection.autocommit and (
@@ -216,15 +224,16 @@ class Guard:
     def exit_atomic(self, block: Any, exit: Callable[..., None], error: tuple[Any, ...]) -> None:
         connection = self.connection
         if testcase.stands_in_for_a_transaction(connection, block):
-            if self.transaction.kept or connection.savepoint_ids[-1]:
-                return self._exit_as_if_committing(exit, error)
+            testcase.exit_atomic(self, exit, error)
         elif self.transaction.kept and not connection.savepoint_ids:
-            return self._exit_outermost(exit, error)
-        exit(*error)
+            self._exit_outermost(exit, error)
+        else:
+            exit(*error)
 
     def _exit_outermost(self, exit: Callable[..., None], error: tuple[Any, ...]) -> None:
         """If this commits, the leases go only after the hooks, however those end."""
-        transaction, outer_hooks = self.transaction, _running_hooks_of.get()
+        transaction = self.transaction
+        outer_hooks = _running_hooks_of.get()
         holders = transaction.holders()
         try:
             self._exiting = transaction
@@ -238,21 +247,6 @@ class Guard:
         if has_committed:
             _raise_if_any_is_lost(holders)
 
-    def _exit_as_if_committing(self, exit: Callable[..., None], error: tuple[Any, ...]) -> None:
-        ending: Ending = FAILED
-        try:
-            if error[0] is None and not self.connection.needs_rollback:
-                try:
-                    self._check_hooks()
-                    self._allow_commit()
-                except BaseException as refusal:
-                    error = (type(refusal), refusal, refusal.__traceback__)
-                    raise
-                ending = SUCCEEDED
-        finally:
-            exit(*error)
-            self._end(ending)
-
     # In place of the connection's methods.
 
     def commit(self) -> None:
@@ -260,16 +254,18 @@ class Guard:
         if not connection.in_atomic_block:  # else Django refuses
             try:
                 self._used = True  # so that the fence's statement stays in this transaction
-                self._check_hooks()
-                self._allow_commit()
+                self.check_hooks()
+                self.allow_commit()
             except BaseException:
                 self._abort()  # atomic() rolls back only after the database's own errors
                 raise
         self._django.commit(connection)
         self.read_only.reset()
-        if (transaction := self.transaction) is not self._exiting:
-            return self._end(SUCCEEDED)
-        self._used, self.transaction = False, Transaction(connection)  # for the hooks' own
+        transaction = self.transaction
+        if transaction is not self._exiting:
+            return self.end_transaction(SUCCEEDED)
+        self._used = False
+        self.transaction = Transaction(connection)  # for the hooks' own
         self.committed.append(transaction)
         if connection.run_on_commit:
             _running_hooks_of.set([*(_running_hooks_of.get() or ()), transaction])
@@ -277,7 +273,7 @@ class Guard:
 
     def rollback(self) -> None:
         self._django.rollback(self.connection)
-        self._end(FAILED)
+        self.end_transaction(FAILED)
 
     def savepoint_rollback(self, sid: str) -> None:
         self._django.savepoint_rollback(self.connection, sid)
@@ -290,7 +286,7 @@ class Guard:
             # Django leaves an SQLite database in memory open.
             if self.connection.connection is None or self.connection.closed_in_transaction:
                 without_autocommit.discard(self._ref)
-                self._end(ABANDONED)
+                self.end_transaction(ABANDONED)
 
     def set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
         connection = self.connection
@@ -306,19 +302,22 @@ class Guard:
         finally:
             self._note_autocommit()
 
-    def _check_hooks(self) -> None:
+    # The parts of those. `testcase.py` uses them too.
+
+    def check_hooks(self) -> None:
         registered = self.connection.run_on_commit
         hooks = [hook for _, hook, _ in registered if isinstance(hook, CheckedHook)]
         for hook in hooks:
             hook.before_commit(hooks)
 
-    def _allow_commit(self) -> None:
-        if holders := (*self._holders_here(), *self.transaction.holders()):
-            for holder in holders:
-                holder.allow_write()
-                fence = None if holder.is_inherited else holder.commit_fence
-                if fence and not fence.admits(self.connection):
-                    raise holder.overtaken()
+    def allow_commit(self) -> None:
+        holders = (*self._holders_here(), *self.transaction.holders())
+        for holder in holders:
+            holder.allow_write()
+            fence = holder.commit_fence
+            if fence and not holder.is_inherited and not fence.admits(self.connection):
+                raise holder.overtaken()
+        if holders:
             _wait_until_all_are_sure(holders)
 
     def _abort(self) -> None:
@@ -327,7 +326,7 @@ class Guard:
         except Error:
             self.close()
 
-    def _end(self, ending: Ending) -> None:
+    def end_transaction(self, ending: Ending) -> None:
         self._used = False
         self.read_only.reset()
         if holders := self.transaction.holders():

@@ -1,4 +1,8 @@
-"""A database transaction, as far as locks care: the leases that it keeps until it has ended."""
+"""A database transaction, as far as locks care: the leases that it keeps until it has ended.
+
+A lease whose work ends inside a transaction asks it to `keep()` it. The connection's `Guard` owns
+the transaction, and says when it has ended. The leases then release their own names.
+"""
 
 from __future__ import annotations
 
@@ -132,7 +136,8 @@ class Transaction:
             self._keep_only([kept for kept in self.kept if not goes(kept)])
 
     def _keep_only(self, staying: list[_Kept]) -> None:
-        self.kept, self._by_name = staying, {}
+        self.kept = staying
+        self._by_name = {}
         for kept in staying:
             self._index(kept.holder)
         if not staying:
@@ -142,8 +147,9 @@ class Transaction:
     def _index(self, holder: GuardedLease) -> None:
         for hold in holder.holds:
             earlier, its_hold = self._by_name.get((hold.keeper, hold.name), (holder, None))
-            if its_hold is not hold or _reservation(holder) >= _reservation(earlier):
-                self._by_name[hold.keeper, hold.name] = holder, hold
+            earlier_lasts_longer = its_hold is hold and _reservation(earlier) > _reservation(holder)
+            if not earlier_lasts_longer:
+                self._by_name[hold.keeper, hold.name] = (holder, hold)
 
 
 def _reservation(holder: GuardedLease) -> tuple[bool, float]:

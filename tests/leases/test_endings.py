@@ -6,21 +6,19 @@ import contextvars
 import gc
 import random
 import signal
-import subprocess
 import sys
 import time
 
 import pytest
 from django.db import transaction
 
-from django_redislock import LockLost, current_lease, distributed_lock, get_lock
+from django_redislock import LockLost, current_lease, distributed_lock
 from django_redislock.leases import blocks
 from django_redislock.leases.async_scope import AsyncScope
 from django_redislock.leases.scope import Scope
 from django_redislock.leases.state import LeaseState
 from django_redislock.testing import lose_lease
 
-from ..support.children import program_environment
 from ..support.waiting import wait_until
 from ..support.web import taken
 
@@ -217,45 +215,3 @@ def test_signals_at_random_points_leave_no_lock(server, spawn):
     landed, lease = spawn(work_under_a_hail_of_signals, 900).recv()
     assert (landed > 100, lease) == (True, None)
     wait_until(lambda: taken() == [], 10)
-
-
-IN_MEMORY = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
-EXITS = {
-    "a lease": ("lease = lock.acquire()", None),
-    "sys.exit in a generator's lifetime": ("next(work := generator()); sys.exit(3)", None),
-    "min_hold": ("lease = distributed_lock('a', min_hold=600).acquire()", None),
-    "min_hold and a crash": ("lease = distributed_lock('a', min_hold=600).acquire(); 1 / 0", None),
-    "a daemon thread": ("Thread(target=lock(work), daemon=True).start(); working.wait()", "ttl"),
-    "a transaction": ("atomic().__enter__(); lease = lock.acquire()", "ttl"),
-}
-
-PROGRAM = """
-import sys, django
-from threading import Event, Thread
-django.setup()
-from django.db.transaction import atomic
-from django_redislock import distributed_lock
-
-lock, working = distributed_lock("a"), Event()
-
-def generator():
-    with lock:
-        yield
-
-def work():
-    working.set()
-    Event().wait()
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("holding", EXITS)
-def test_a_process_that_exits(server, holding):
-    ending, kept_for = EXITS[holding]
-    program = [sys.executable, "-c", PROGRAM + ending]
-    databases = {} if "min_hold" in ending else {"default": IN_MEMORY}
-    environment = program_environment(INSTALLED_APPS=[], DATABASES=databases)
-    errors = subprocess.run(program, env=environment, capture_output=True, text=True).stderr
-    assert errors == "" or errors.endswith("ZeroDivisionError: division by zero\n")
-    info = get_lock("a")
-    assert (info and ("min_hold" if info.holders[0].expires_in > 500 else "ttl")) == kept_for

@@ -15,7 +15,7 @@ from django_redislock.testing import lose_lease
 from ..app.models import Account
 from ..support.children import program_environment
 from ..support.databases import database, only_on  # noqa: F401
-from ..support.locks import calls
+from ..support.locks import SHORT_TTL, calls
 from ..support.postgres import default_database
 from ..support.waiting import wait_until
 from ..support.web import taken
@@ -212,3 +212,32 @@ def test_a_transactions_locks_are_released_together_when_redis_freezes(server, c
     assert Account.objects.count() == 3
     server.thaw()
     wait_until(lambda: taken() == [])
+
+
+def take_it_again_in_a_hook(parent):
+    def new_work():
+        with distributed_lock("a"):
+            parent.send("at work")
+            parent.recv()
+        parent.send("only hooks are left")
+        parent.recv()
+        with distributed_lock("a"):
+            parent.send("at work")
+            parent.recv()
+
+    with transaction.atomic(), distributed_lock("a", ttl=SHORT_TTL):
+        transaction.on_commit(new_work)
+
+
+@pytest.mark.slow
+def test_a_hook_that_takes_the_lock_again_is_at_work(server, spawn):
+    def is_finishing():
+        return get_lock("a").holders[0].finishing
+
+    holder = spawn(take_it_again_in_a_hook)
+    assert (holder.recv(), is_finishing()) == ("at work", False)
+    assert (holder.ask(), is_finishing()) == ("only hooks are left", True)
+    assert (holder.ask(), is_finishing()) == ("at work", False)
+    holder.kill()
+    wait_until(lambda: not (lock := get_lock("a")) or lock.holders[0].alive is False)
+    assert distributed_lock("a", on_busy="skip")(lambda: "ran")() == "ran"

@@ -14,9 +14,17 @@ import click
 import pytest
 from celery.exceptions import Ignore, Retry
 from django.core.management import CommandError
+from django.db import transaction
 from django.http import HttpResponse
 
-from django_redislock import LockLost, current_lease, distributed_lock, get_lock, list_locks
+from django_redislock import (
+    LockLost,
+    current_lease,
+    distributed_lock,
+    get_lock,
+    list_events,
+    list_locks,
+)
 from django_redislock.leases.outcome import has_succeeded
 from django_redislock.testing import lose_lease
 
@@ -262,10 +270,16 @@ def exit_with_daemon_threads():
     print(len(list_locks()))
 
 
-def run_alone(function):
+def exit_in_a_transaction():
+    transaction.atomic().__enter__()
+    left_open.append(distributed_lock("a", min_hold=5, ttl=600).acquire())
+    print(len(list_locks()))
+
+
+def run_alone(function, **databases):
     """Returns how many locks it had as it began to exit."""
     program = f"import django; django.setup(); from {__name__} import *; {function.__name__}()"
-    environment = program_environment(INSTALLED_APPS=[], DATABASES={})
+    environment = program_environment(INSTALLED_APPS=[], DATABASES=databases)
     ended = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
     )
@@ -278,6 +292,27 @@ def run_alone(function):
 def test_work_that_is_open_when_its_process_exits_has_failed(server):
     assert run_alone(exit_with_open_work) == len(ways.ALL) - len(ways.PLAIN)
     assert list_locks() == []
+
+
+def assert_that_all_end_soon():
+    for lock in list_locks():
+        assert (lock.resting, lock.holders[0].expires_in <= 3) == (False, True)
+    wait_until(lambda: list_locks() == [])
+
+
+@pytest.mark.slow
+def test_work_in_daemon_threads_loses_its_locks_within_seconds_of_the_exit(server):
+    assert run_alone(exit_with_daemon_threads) == len(ways.ALL)
+    assert_that_all_end_soon()
+    lost = {event.name for event in list_events() if event.kind == "lost"}
+    assert lost == {options["key"] for _, _, options in cells_of(ways.ALL)}
+
+
+@pytest.mark.slow
+def test_so_does_a_transaction_that_is_open_at_the_exit(server):
+    in_memory = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
+    assert run_alone(exit_in_a_transaction, default=in_memory) == 1
+    assert_that_all_end_soon()
 
 
 # What means "done".

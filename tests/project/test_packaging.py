@@ -182,4 +182,6 @@ def use_the_site(address):
     assert {visit(path)[0] for path in ours} == {200}
 
     assert visit("/checkout/") == (200, "Thank you")
-    assert visit("/checkout/")[0] == 409
+    [token] = re.findall(r'name="csrfmiddlewaretoken" value="(\w+)"', page)[:1]
+    for _ in range(2):  # as when a form is corrected
+        assert visit("/checkout/", csrfmiddlewaretoken=token) == (200, "Thank you")
