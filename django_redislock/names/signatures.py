@@ -7,6 +7,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
 from types import MethodType
 from typing import Any
 
@@ -62,17 +63,28 @@ def whereabouts(function: Any) -> str:
     return f"{inner.__qualname__}{place}"
 
 
-def arguments_of(signature: inspect.Signature, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-    """A call's arguments by name, with the defaults, and with those that `**kwargs` takes.
+class Binder:
+    """Gives a call's arguments by name, with the defaults, and with those that `**kwargs` takes.
 
     A decorator below ours may supply arguments, or take some of its own, so neither is an error.
     """
-    try:
-        bound = signature.bind_partial(*args, **kwargs)
-    except TypeError:
-        parameters = signature.parameters.values()
-        positional = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
-        defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
-        return {**defaults, **kwargs, **dict(zip(positional, args, strict=False))}
-    bound.apply_defaults()
-    return {**kwargs, **bound.arguments}
+
+    def __init__(self, signature: inspect.Signature) -> None:
+        def named(*kinds: object) -> list[str]:
+            return [one.name for one in signature.parameters.values() if one.kind in kinds]
+
+        self._signature = signature
+        self._keywords = named(Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+        self._rest_of_keywords = named(Parameter.VAR_KEYWORD)
+        positional = named(Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+        self._most_positional = None if named(Parameter.VAR_POSITIONAL) else len(positional)
+
+    def can_supply(self, name: str) -> bool:
+        return name in self._signature.parameters or bool(self._rest_of_keywords)
+
+    def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        rest = dict(kwargs)
+        keywords = {name: rest.pop(name) for name in self._keywords if name in rest}
+        bound = self._signature.bind_partial(*args[: self._most_positional], **keywords)
+        bound.apply_defaults()
+        return {**rest, **bound.arguments, **dict.fromkeys(self._rest_of_keywords, rest)}

@@ -7,7 +7,6 @@ A template is filled in by `string.Formatter`, from the call's arguments by name
 from __future__ import annotations
 
 import functools
-import inspect
 import re
 import string
 from collections.abc import Callable, Mapping
@@ -18,7 +17,7 @@ from django.db.models import Model
 from ..exceptions import InvalidLock, LockNameTooLong
 from .keys import Names, Verbatim, check_names, verbatim
 from .lookups import as_its_field_reads_it, view_behind, view_class_of
-from .signatures import Args, Kwargs, arguments_of, bound_method_in, signature_of, whereabouts
+from .signatures import Args, Binder, Kwargs, bound_method_in, signature_of, whereabouts
 from .values import CONVERSIONS, kind_of, text_of
 
 NameMaker = Callable[[Args, Kwargs], Names]
@@ -74,6 +73,8 @@ class _CallNamer:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._signature = signature_of(function)
+        self._binder = Binder(self._signature)
+        self._is_method = list(self._signature.parameters)[:1] == ["self"]
         self._method = bound_method_in(function)
         self._is_as_view = bool(view_class_of(function))
 
@@ -88,18 +89,19 @@ class _CallNamer:
         return bool(used)
 
     def _check_parameter(self, name: str) -> None:
-        parameters = self._signature.parameters
-        takes_any = any(one.kind is inspect.Parameter.VAR_KEYWORD for one in parameters.values())
-        if not (name in parameters or takes_any or (name == "self" and self._method)):
+        is_bound_self = name == "self" and self._method
+        if not (is_bound_self or self._binder.can_supply(name)):
             raise InvalidLock(
                 f"The key uses {{{name}}}, which is not a parameter of the function "
-                f"({', '.join(parameters)}). "
+                f"({', '.join(self._signature.parameters)}). "
                 "Use one of those, or double a brace that is meant as text."
             )
 
     def by_templates(self, templates: Names, args: Args, kwargs: Kwargs) -> Names:
-        arguments = self._arguments(args, kwargs)
-        formatter = _NameFormatter(self._view(arguments, args, kwargs))
+        arguments = self._binder.bind(args, kwargs)
+        if self._method:
+            arguments.setdefault("self", self._method.__self__)
+        formatter = _NameFormatter(self._view(args, kwargs))
         try:
             names = [formatter.fill_in(template, arguments) for template in templates]
             return check_names(names[0] if len(names) == 1 else names)
@@ -110,21 +112,18 @@ class _CallNamer:
             raise InvalidLock(f"{whereabouts(self._function)}: {error}") from error.__cause__
 
     def by_callable(self, key: Callable[..., Any], args: Args, kwargs: Kwargs) -> Names:
-        if kwargs and (view := self._view(self._arguments(args, kwargs), args, kwargs)) is not None:
+        view = self._view(args, kwargs) if kwargs else None
+        if view is not None:
             kwargs = {name: as_its_field_reads_it(view, name, kwargs[name]) for name in kwargs}
         return check_names(key(*args, **kwargs))
 
-    def _arguments(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-        arguments = arguments_of(self._signature, args, kwargs)
-        if self._method and "self" not in self._signature.parameters:
-            arguments["self"] = self._method.__self__
-        return arguments
-
-    def _view(self, arguments: Kwargs, args: Args, kwargs: Kwargs) -> Any:
+    def _view(self, args: Args, kwargs: Kwargs) -> Any:
         """What may turn out to be a class-based view."""
         if self._is_as_view:
             return view_behind(self._function, args[0], kwargs)
-        return arguments.get("self")
+        if self._is_method and args:
+            return args[0]
+        return self._method.__self__ if self._method else None
 
 
 class _Field(NamedTuple):

@@ -6,10 +6,11 @@ import pytest
 
 from django_redislock import LockBusy, distributed_lock, get_lock
 from django_redislock.backends import get_backend
+from django_redislock.leases.busy import SecondChance
 from django_redislock.testing import held_elsewhere
 
 from ..support.jobs import start_holder
-from ..support.locks import SHORT_TTL, calls
+from ..support.locks import SHORT_TTL
 from ..support.waiting import wait_until
 
 
@@ -60,12 +61,11 @@ def test_of_two_that_wait_it_out_one_runs(server, spawn, threads):
 
 
 @pytest.mark.parametrize("mode", [{}, {"shared": True}])
-def test_a_live_holder_is_skipped_for_on_the_first_reply(server, spawn, mode):
+def test_a_live_holder_is_skipped_for_on_the_first_reply(server, spawn, mode, monkeypatch):
     start_holder(spawn, options={"ttl": 600, **mode})
     assert run("b") == "ran"
-    server.client.config_resetstat()
+    monkeypatch.setattr(SecondChance, "_inspect", lambda *args: pytest.fail("it asked again"))
     assert run() is None
-    assert calls(server.client, "pubsub|numsub") + calls(server.client, "pubsub") == 1
 
 
 def test_one_live_reader_is_enough(server, spawn):

@@ -293,3 +293,15 @@ def test_the_function_keeps_its_name_signature_and_kind():
     assert (locked.__name__, locked.__doc__, locked.__wrapped__) == ("job", "Does a job.", job)
     assert inspect.getfullargspec(locked) == inspect.getfullargspec(job)
     assert inspect.iscoroutinefunction(locked)
+
+
+def test_a_decorator_below_may_take_arguments_of_its_own_and_supply_others():
+    def job(pk, connection):
+        return current_lease().name
+
+    @distributed_lock("job:{pk}")
+    @functools.wraps(job)
+    def wrapper(pk, *retries, timeout=None):
+        return job(pk, connection="supplied")
+
+    assert [wrapper(1), wrapper(2, "a", "b", timeout=5)] == ["job:1", "job:2"]

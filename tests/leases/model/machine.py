@@ -163,13 +163,18 @@ class Leases(RuleBasedStateMachine):
     # Taking.
 
     @when(lambda self: len(self.rules.blocks) < 6)
-    @rule(lock=locks)
-    def with_lock(self, lock):
+    @rule(lock=locks, then=strategies.sampled_from([["task", "loss"], ["task"], ["loss"], [], []]))
+    def with_lock(self, lock, then=()):
+        """With what often follows, since single steps would seldom bring three together."""
         names, options = lock
         self.take(
             lambda: self.rules.enter(names, options),
             lambda: self.program.enter(distributed_lock(names, **options)),
         )
+        if "task" in then:
+            self.start_task()
+        if "loss" in then and self.losable():
+            self.lose(pick=0)
 
     @when(lambda self: True)
     @rule(lock=locks)
@@ -206,7 +211,7 @@ class Leases(RuleBasedStateMachine):
 
     # Tasks and generators.
 
-    @when(lambda self: self.rules.scopes and len(self.tasks) < 3)
+    @when(lambda self: self.rules.scopes)
     @rule()
     def start_task(self):
         self.tasks.append((self.rules.start_task(), self.program.start_task()))
@@ -309,7 +314,10 @@ class Leases(RuleBasedStateMachine):
         scoped = [scope.current for scope in self.rules.scopes]
         scoped += [scope.current for task, _ in self.tasks for scope in task.scopes]
         bare = [each for each in self.alone() if each.running and each not in scoped]
-        return [each for each in bare if not each.options.get("fenced")]
+        # A name is noticed to be dropped only with the last lease that has ever had it.
+        uses = collections.Counter(grant for each in self.real for grant in each.grants)
+        only = [each for each in bare if all(uses[grant] == 1 for grant in each.grants)]
+        return [each for each in only if not each.options.get("fenced")]
 
     @precondition(droppable)
     @rule(pick=picks)
