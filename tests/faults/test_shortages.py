@@ -108,8 +108,9 @@ def test_a_cancelled_acquire_leaves_a_holder_its_connection_to_a_full_server(pro
             other = asyncio.create_task(distributed_lock("other").aacquire())
             await await_until(request.is_caught)
             other.cancel()
-            await asyncio.wait([other])
+            await asyncio.sleep(0)  # in which the task gives its connection back
             request.deliver()
+            await asyncio.wait([other])
             await asyncio.sleep(SHORT_TTL + 0.5)
             assert server.client.get("lock:a") == lease.id.encode()
 
