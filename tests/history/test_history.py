@@ -28,6 +28,7 @@ from django_redislock.operations.names import spell
 from django_redislock.utils.text import printable
 
 from ..support.children import program_environment
+from ..support.databases import stores
 from ..support.locks import SHORT_TTL, is_free, waiters
 from ..support.operations import (
     CLUSTER,
@@ -122,7 +123,7 @@ def hold_many(parent, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("store", ["redis"])
+@pytest.mark.parametrize("store", ["redis", *stores("sqlite", "postgresql")])
 def test_a_dead_holders_end_is_there_when_someone_looks(store, request, spawn, viewer):
     """Nothing else touches the locks. One script reports only 20 expiries, so there are more."""
     if store == "redis":

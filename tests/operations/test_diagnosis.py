@@ -8,8 +8,11 @@ import pytest
 from django_redislock import HolderInfo, LockInfo, get_lock
 from django_redislock.backends import get_backend
 from django_redislock.contract.info import FoundNames
+from django_redislock.operations import diagnosis
 
-from ..support.operations import LOCKS, make_staff, redislock
+from ..support.databases import stores
+from ..support.operations import LOCKS, make_staff, redislock, redislock_json
+from ..support.waiting import wait_until
 
 HEALTHY = {"host": "web-1", "pid": 7, "label": "checkout", "ttl": 30, "expires_in": 25}
 HANDED_OVER = {"in_transit": True, "alive": False, "renewed_ago": 95, "held_for": 100}
@@ -55,6 +58,20 @@ def held_by(monkeypatch):
 def test_why_a_lock_is_stuck(held_by, facts, reason):
     held_by(facts)
     assert get_lock("a").stuck == reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", stores("sqlite", "postgresql"))
+def test_a_dead_holder_on_a_database_is_stuck_long_before_its_renewal(
+    store, use_database, holder, monkeypatch
+):
+    monkeypatch.setattr(diagnosis, "_LONGEST_SILENCE", 4)
+    use_database(store)
+    holder("alive", ttl=600)
+    holder("dead", ttl=600).kill()
+    reason = wait_until(lambda: get_lock("dead").stuck, pause=0.2)
+    assert reason.startswith("its process has been silent for")
+    assert [lock["name"] for lock in redislock_json("--stuck")] == ["dead"]
 
 
 def test_a_leader_is_spared_by_a_bulk_release(held_by):
