@@ -59,7 +59,7 @@ class BaseBackend(ABC):
         self._attached = Mutex(threading.Lock())
         self._only_shard = Shard(b"")
         self.history = History()  # it keeps nothing, until a backend gives it a store
-        self.retired = False  # the settings have changed, so close it when it is idle
+        self.retired = False  # the settings have changed, so close it after its last ticket
 
     def attach(self, observer: Observer) -> bool:
         """Say who hears our messages, before the first exchange. The first to ask is taken."""

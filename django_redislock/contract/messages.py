@@ -98,7 +98,7 @@ class Epoch:
     previous: int = 0  # the epoch whose records it took over from another server
     server_started: float = math.inf  # by then at the latest
     may_have_lagged: bool = False  # its server was a replica that no grant had to wait for
-    announced: bool = True  # false where no process can hear of a new epoch
+    announced: bool = True  # false where this process can't hear of roll calls
     calling: bool = False  # its roll call was still open
     new: bool = False  # this very request began it
 

@@ -94,7 +94,7 @@ class Session:
 
 
 class _RollCalls:
-    """The roll calls that were announced to this process."""
+    """The roll calls that this process has heard of."""
 
     def __init__(self) -> None:
         self.latest = 0  # the id of its epoch

@@ -346,7 +346,7 @@ class Keeper:
     def _back_off(self, server: _Server, failure: LockUnavailable, timeout: float) -> None:
         if not server.failures:
             _warn_soon("Locks can't be renewed or released, and will be retried: %s", failure)
-        # The first failure may only be a connection that was closed for being idle.
+        # The first failure may only be a connection that was closed as unused.
         server.retry_at = self.clock() + backoff(server.failures, timeout / 2, self._chance)
         server.failures += 1
 

@@ -67,7 +67,8 @@ class _Pipeline:
     def send_soon(
         self, requests: Sequence[Request], loop: asyncio.AbstractEventLoop
     ) -> Awaitable[list[Outcome]]:
-        self._waiting.append((requests, future := loop.create_future()))
+        future = loop.create_future()
+        self._waiting.append((requests, future))
         all_have_a_full_batch = len(self._waiting) >= self._senders * self.LONGEST
         if all_have_a_full_batch and self._senders < self.MOST_SENDERS:
             self._start_sender(loop)
@@ -87,7 +88,9 @@ class _Pipeline:
         """A task of its own, so that no caller's cancellation stops the others' requests."""
         self._senders += 1
         sender = loop.create_task(self._send_all())
-        sender.add_done_callback(lambda task: self.sender_has_ended(loop, not task.cancelled()))
+        sender.add_done_callback(
+            lambda task: self.sender_has_ended(loop, goes_on=not task.cancelled())
+        )
 
     async def _send_all(self) -> None:
         while batch := self._next_batch():

@@ -49,10 +49,9 @@ class PooledConnection(Connection):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         pool = self._pool
-        is_sound = error is None or (
-            not isinstance(error, LockUnavailable) and self.survives_interruption
-        )
-        if is_sound and self.membership in pool.members and len(pool.spare) <= _CALLER_CONNECTIONS:
+        is_sound = error is None or self._was_only_interrupted(error)
+        is_wanted = self.membership in pool.members and len(pool.spare) <= _CALLER_CONNECTIONS
+        if is_sound and is_wanted:
             self.on_loop = False
             if error is None:
                 pool.spare.append(self)
@@ -64,6 +63,9 @@ class PooledConnection(Connection):
             pool.discard(self, error)
         if pool.someone_waits or pool.is_reserved:
             pool.wake_next()
+
+    def _was_only_interrupted(self, error: BaseException) -> bool:
+        return not isinstance(error, LockUnavailable) and self.survives_interruption
 
 
 class Pool(Generic[C]):
@@ -111,7 +113,8 @@ class Pool(Generic[C]):
         return connection
 
     def wake_next(self) -> None:
-        (self._given_back_while_reserved if self.is_reserved else self._given_back).ring()
+        alarm = self._given_back_while_reserved if self.is_reserved else self._given_back
+        alarm.ring()
 
     def discard(self, connection: C, error: BaseException | None = None) -> None:
         is_member = connection.membership in self.members
@@ -183,8 +186,8 @@ class Pool(Generic[C]):
 
     def _add(self, timeout: float) -> C:
         connection = self._make(timeout)
-        self.members.add(membership := weakref.ref(connection, self.members.discard))
-        connection.membership = membership
+        connection.membership = weakref.ref(connection, self.members.discard)
+        self.members.add(connection.membership)
         return connection
 
     def _pop_spare(self) -> C | None:

@@ -123,7 +123,9 @@ class Replicas:
         # One that answers but stays behind would make every WAIT time out, as a silent one does.
         goal = self._offset
         self._offset = int(info.get("master_repl_offset", 0))
-        return [one for one in replicas if is_hidden or (one.offset >= goal and not one.is_silent)]
+        if is_hidden:
+            return replicas
+        return [one for one in replicas if one.offset >= goal and not one.is_silent]
 
     async def _after_failed_wait(
         self, wire: Wire, reply: int | LockUnavailable, began: float, timeout: float

@@ -40,10 +40,9 @@ class SentinelPrimary(DiscoveredServers):
             elif state := self._working_primary(answer[0]):
                 options = {**self._options, "host": state["ip"], "port": int(state["port"])}
                 server = known.get(_address(state))
-                return {
-                    self.shards[0]: server
-                    or Server(self._connection_class, options, self._is_elected)
-                }
+                if server is None:
+                    server = Server(self._connection_class, options, self._is_elected)
+                return {self.shards[0]: server}
         raise Unreachable(f"No Sentinel names one for {self._service!r}.{''.join(failures)}")
 
     def close(self) -> None:
@@ -56,7 +55,9 @@ class SentinelPrimary(DiscoveredServers):
         voters = len(self._listed)
         votes: set[str] = set()
         for voter, state in self._poll():
-            if state and _address(state) == server.address and "failover" not in state["flags"]:
+            if not state or "failover" in state["flags"]:
+                continue
+            if _address(state) == server.address:
                 voters = max(voters, int(state["num-other-sentinels"]) + 1)
                 votes.add(voter)
                 if len(votes) > voters / 2:

@@ -68,7 +68,7 @@ def read_greeting(server_info: object, replication_info: object, now: float) -> 
     server = parse_info(server_info)
     replication = parse_info(replication_info)
     if not ("run_id" in server and "uptime_in_seconds" in server):
-        return Identity("", now)
+        return Identity(run_id="", primary_since=now)
     # The uptime is a difference of two whole seconds, so this is the least that it can mean.
     server_now = int(server.get("server_time_usec", 0)) / 1e6
     age = max(int(server["uptime_in_seconds"]) - 1 + server_now % 1, 0)
@@ -77,11 +77,11 @@ def read_greeting(server_info: object, replication_info: object, now: float) -> 
         replication.get("second_repl_offset", "-1") != "-1" or replication.get("role") == "slave"
     )
     return Identity(
-        server["run_id"],
-        now if promoted else now - age,
-        now - age,
-        0 if promoted else max(int((server_now - age) * 1e3), 0),
-        promoted,
+        run_id=server["run_id"],
+        primary_since=now if promoted else now - age,
+        started=now - age,
+        started_ms=0 if promoted else max(int((server_now - age) * 1e3), 0),
+        promoted=promoted,
     )
 
 

@@ -33,7 +33,8 @@ class _NotInherited:
     def get(self) -> Any:
         setter, value = self._variable.get() or (None, None)
         if value and setter is not threading.current_thread() and _in_the_threads_own_context():
-            self.set(value := None)
+            self.set(None)
+            return None
         return value
 
 

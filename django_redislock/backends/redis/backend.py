@@ -1,4 +1,10 @@
-"""Locks on Redis: this brings connections and threads to each server's link."""
+"""Locks on Redis: this brings connections and threads to each server's link.
+
+The backend owns the topology, which says which `Server` has a name. Each server has a pool of
+connections for requests, and gets a `Listener` for its subscription. The listener's `Link` knows
+the protocol, and has no I/O of its own. Here a request finds its server, borrows a connection,
+makes sure that a roll call would count this process, and is handed to the link.
+"""
 
 from __future__ import annotations
 
@@ -91,7 +97,7 @@ class RedisBackend(BaseBackend):
         else:
             if link.handed_over:
                 # Redis writes our reply before the next waiter's message. If it shares a CPU with
-                # us, the lock lies idle until we yield. Under contention, yielding adds a sixth.
+                # us, the lock goes unused until we yield. Under contention, yielding adds a sixth.
                 link.handed_over = False
                 yield_cpu()
         for outcome in outcomes:
@@ -179,14 +185,14 @@ class RedisBackend(BaseBackend):
     def _new_listener(self, server: Server) -> Listener:
         assert self.observer
         link = Link(
-            self.config,
-            server.address,
-            server.channels(self.config.key_prefix),
-            self.observer,
-            functools.partial(self.topology.shard_at, server),
-            monotonic,
-            self.grace,
-            self.history.record_expiry,
+            config=self.config,
+            address=server.address,
+            channels=server.channels(self.config.key_prefix),
+            observer=self.observer,
+            shard_of=functools.partial(self.topology.shard_at, server),
+            clock=monotonic,
+            grace=self.grace,
+            on_expiry=self.history.record_expiry,
         )
         refresh = functools.partial(self.topology.refresh, wait=False)
         listener = self._listeners.setdefault(server, Listener(server, link, refresh))

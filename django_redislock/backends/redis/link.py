@@ -378,7 +378,7 @@ class Link:
             return result
         if isinstance(result, bytes) and result.startswith(b"epoch "):
             epoch = protocol.epoch(result, self._clock(), identity, self.address)
-            epoch.announced &= not self.refused  # to us, which is what vouching needs
+            epoch.announced &= not self.refused
             epoch.may_have_lagged = identity.promoted and not self._config.replicas
             return Reply(subscription, epoch=epoch)
         if unacknowledged and _makes_sure(request, result):
