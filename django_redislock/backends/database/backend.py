@@ -16,7 +16,7 @@ from ...history.recorder import History
 from ...utils import testruns
 from ...utils.batches import batches
 from ...utils.clock import monotonic
-from ...utils.threads import Daemon, ThreadAlarm
+from ...utils.threads import Daemon, NoThread, ThreadAlarm
 from .. import retire_backends
 from ..base import BaseBackend
 from . import health
@@ -54,8 +54,8 @@ class DatabaseBackend(BaseBackend):
         link = self._link or self._make_link()
         try:
             self._poller_thread.start()  # first, so that no holder goes without
-        except RuntimeError as error:
-            return [Unreachable(f"Locks need a thread: {error}.")] * len(requests)
+        except NoThread as error:
+            return [Unreachable(str(error))] * len(requests)
         outcomes = link.exchange(requests, timeout)
         self._used_at = monotonic()
         return outcomes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ...contract.messages import Intent
 from .rules import Lock
@@ -42,6 +42,15 @@ class PostgreSQLTable(Table):
         "RETURNING set_config('synchronous_commit', "
         "COALESCE(NULLIF(current_setting('synchronous_commit'), 'off'), 'on'), true)"
     )
+
+    def _is_among(
+        self, column: str, wanted: Collection[str] | Collection[int]
+    ) -> tuple[str, list[object]]:
+        """As one text, which is quick to send, and leaves one statement to prepare."""
+        if len(wanted) == 1:
+            return f"{column} = %s", list(wanted)
+        kind = "bigint" if column == "line" else "text"
+        return f"{column} = ANY(string_to_array(%s, ',')::{kind}[])", [",".join(map(str, wanted))]
 
     def take_if_free(self, intent: Intent, epoch_id: int, is_in_line: bool) -> int:
         if not epoch_id:  # a process's first request only finds the epoch

@@ -18,7 +18,6 @@ from .rules import Answer, Lock
 from .table import Conflict, Table
 
 _MOST_EDITS = 20  # in one statement, as each nests its SQL one level deeper
-_APART = Answer("apart")
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +39,8 @@ class Exchange:
 
     def try_short_cut(self, step: Step, in_line: Container[str]) -> bool:
         """A lock with one holder at a time is taken in one statement, and freed in one."""
-        request, intent = step.request, step.intent
+        request = step.request
+        intent = step.intent
         with contextlib.suppress(Conflict):
             if request.kind == "ask" and not request.adopts:
                 is_in_line = intent.id in in_line
@@ -92,21 +92,27 @@ class Exchange:
         locks = self._read(steps)
         if not self._in_this_epoch(steps):
             return
-        if not any(lock.holders or lock.waiters for lock in locks.values()):
-            last_fence = max(lock.fence for lock in locks.values())
-            for lock in locks.values():
-                lock.fence = last_fence  # so that all give the same
-            answers = {locks[step.intent.name].ask(step.intent, may_queue=False) for step in steps}
-            if {answer.verdict for answer in answers} == {"granted"}:
-                written = self._table.write(list(locks.values()))
-                self._follow_up(written)
-                if len(written) == len(locks):
-                    return _answer_all(steps, answers.pop())
-        # Also what an earlier try has taken. Holding it while waiting for the rest could deadlock.
-        ids = {step.intent.name: step.intent for step in steps}
-        taken = [name for name, intent in ids.items() if intent.id in locks[name].holders]
-        self.change(taken, lambda lock: lock.unlock(ids[lock.name]))
-        return _answer_all(steps, _APART)
+        answer = self._take_if_all_are_free(steps, locks)
+        if not answer:
+            # Also what an earlier try has taken. To hold it while waiting could be a deadlock.
+            intents = {step.intent.name: step.intent for step in steps}
+            taken = [name for name, intent in intents.items() if intent.id in locks[name].holders]
+            self.change(taken, lambda lock: lock.unlock(intents[lock.name]))
+        for step in steps:
+            step.answer = answer or Answer("apart")
+
+    def _take_if_all_are_free(self, steps: Sequence[Step], locks: dict[str, Lock]) -> Answer | None:
+        if any(lock.holders or lock.waiters for lock in locks.values()):
+            return None
+        last_fence = max(lock.fence for lock in locks.values())
+        for lock in locks.values():
+            lock.fence = last_fence  # so that all give the same next one
+        answers = [locks[step.intent.name].ask(step.intent, may_queue=False) for step in steps]
+        if any(answer.verdict != "granted" for answer in answers):
+            return None
+        written = self._table.write(list(locks.values()))
+        self._follow_up(written)
+        return answers[0] if len(written) == len(locks) else None
 
     def change(self, names: Sequence[str], change: Callable[[Lock], object]) -> None:
         """Change each of those locks atomically."""
@@ -166,8 +172,3 @@ def _by_lock_and_kind(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:
         groups.setdefault((step.intent.name, step.request.kind), []).append(step)
     for group in groups.values():
         yield from batches(group, _MOST_EDITS)
-
-
-def _answer_all(steps: Sequence[Step], answer: Answer) -> None:
-    for step in steps:
-        step.answer = answer

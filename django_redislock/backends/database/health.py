@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from ...contract.messages import TIMEOUT
 from ...contract.report import Finding, Level
@@ -10,7 +11,7 @@ from ...exceptions import LockUnavailable
 from .connection import IS_DIRECT
 from .servers import Server
 from .sqlite import MEMORY, File
-from .table import TABLE, Execute
+from .table import EPOCH, TABLE, Execute
 
 _LAGGING = (
     "Holders put their locks back after a failover, but a min_hold or a hand-over whose process "
@@ -32,23 +33,24 @@ def examine(opened: Server | File) -> list[Finding]:
 
 
 def _examine_postgresql(execute: Execute, alias: str) -> Iterator[Finding]:
-    [(version, is_replica, persistence, fsync, is_direct, replicas, commit, standbys)] = execute(
-        "SELECT current_setting('server_version'), pg_is_in_recovery(), "
-        f"(SELECT relpersistence::text FROM pg_class WHERE oid = '{TABLE}'::regclass), "
-        f"current_setting('fsync'), current_setting('{IS_DIRECT}', true), "
-        "(SELECT COUNT(*) FROM pg_stat_replication), current_setting('synchronous_commit'), "
-        "current_setting('synchronous_standby_names')",
-        [],
-    ).rows
-    yield _server(f"PostgreSQL {version}", is_replica)
-    if persistence != "p":
+    def value_of(sql: str) -> Any:
+        return execute(f"SELECT {sql}", []).rows[0][0]
+
+    def setting(name: str) -> Any:
+        return value_of(f"current_setting('{name}', true)")
+
+    is_logged = value_of(f"relpersistence = 'p' FROM pg_class WHERE oid = '{TABLE}'::regclass")
+    value_of(f"COUNT(*) FROM {EPOCH}")  # it fails if the latest migration is missing
+    yield _server(f"PostgreSQL {setting('server_version')}", value_of("pg_is_in_recovery()"))
+    if not is_logged:
         text = f"A crash empties the table. Run: ALTER TABLE {TABLE} SET LOGGED"
         yield Finding(Level.FAILED, "crash", text)
     else:
-        yield _durability(fsync == "on", "fsync = on")
-    if replicas and (commit == "local" or not standbys):
+        yield _durability(setting("fsync") == "on", "fsync = on")
+    commits_wait = setting("synchronous_standby_names") and setting("synchronous_commit") != "local"
+    if value_of("COUNT(*) FROM pg_stat_replication") and not commits_wait:
         yield Finding(Level.WARNING, "replicas", f"Commits don't wait for replicas. {_LAGGING}")
-    if is_direct:
+    if setting(IS_DIRECT):
         yield Finding(Level.OK, "pooler", "The connection is direct.")
     else:
         yield Finding(
@@ -61,7 +63,7 @@ def _examine_postgresql(execute: Execute, alias: str) -> Iterator[Finding]:
 
 
 def _examine_mysql(execute: Execute, alias: str) -> Iterator[Finding]:
-    execute(f"SELECT 1 FROM {TABLE} LIMIT 1", [])
+    execute(f"SELECT 1 FROM {EPOCH}", [])  # it fails if the latest migration is missing
     [(version, read_only, flush, engine)] = execute(
         "SELECT VERSION(), @@read_only, @@innodb_flush_log_at_trx_commit, engine "
         "FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = %s",

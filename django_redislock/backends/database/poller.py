@@ -28,6 +28,7 @@ _LONGEST_PAUSE_FOR_WAITERS = 0.05
 _SHORTEST_PAUSE = 0.002
 _SIGN_OF_LIFE_EVERY = 0.9
 _TIDY_EVERY = 1.0
+_FEW_HOLDERS = 10  # of more, only those are read whole that may have changed
 # A lock that stays taken is put back after a failover only while it is watched. After this long,
 # any standby that is fit to take over has it, and its process can close its connection.
 _RESTING_IS_WATCHED_FOR = 10 * SECOND
@@ -44,6 +45,7 @@ class Held:
     fence: int
     epoch_id: int  # in which it was last confirmed
     is_resting: bool = False
+    is_marked_passed_on: bool = False  # in its row
 
 
 def process_row(ticket_id: str) -> str:
@@ -191,10 +193,17 @@ class Poller:
         return _LONGEST_PAUSE_FOR_WAITERS
 
     def _look_at_holders(self, tickets: Sequence[tuple[str, Held]], table: Table) -> None:
+        if len(tickets) > _FEW_HOLDERS:
+            alone = table.sole_holders({held.name for _, held in tickets})
+            tickets = [
+                (id_, held)
+                for id_, held in tickets
+                if id_ not in alone or self._has_news(id_, held)
+            ]
+        # Noted first, since one that is put back during the read may be missing from it too.
+        epoch_ids = [held.epoch_id for _, held in tickets]
         own_row = process_row(self._observer.process)
         names = dict.fromkeys([own_row, *(held.name for _, held in tickets)])
-        # One that is put back during the read may be missing from it too.
-        epoch_ids = [held.epoch_id for _, held in tickets]
         locks = {lock.name: lock for lock in table.read(names)}
         assert table.epoch
         for (id_, held), epoch_id in zip(tickets, epoch_ids, strict=True):
@@ -205,6 +214,9 @@ class Poller:
             locks[own_row].needs_whole_row = True
         table.write([lock for lock in locks.values() if lock.changed])  # or the next poll does
 
+    def _has_news(self, id_: str, held: Held) -> bool:
+        return not held.is_marked_passed_on and self._is_passed_on(id_)
+
     def _judge(self, id_: str, held: Held, lock: Lock) -> None:
         ticket = lock.holders.get(id_)
         if held.is_resting:
@@ -214,7 +226,9 @@ class Poller:
         elif not ticket:
             self.forget(id_)
             self.tell("lost", id_, held.fence)
-        elif not ticket.passed_on and self._is_passed_on(id_):
+        elif ticket.passed_on:
+            held.is_marked_passed_on = True
+        elif self._is_passed_on(id_):
             lock.mark_passed_on(ticket)
 
     def _is_passed_on(self, id_: str) -> bool:

@@ -112,7 +112,8 @@ class Lock:
         if is_holding and not ticket.fence:  # see `first_ticket`
             ticket.fence = row.fence
             ticket.expires = row.expires
-            ticket.since = ticket.renewed = row.expires - ticket.ttl
+            ticket.renewed = row.expires - ticket.ttl
+            ticket.since = ticket.renewed
         is_unconfirmed = is_holding and ticket.epoch not in (0, self._epoch_id)
         if ticket.expires < self.now:
             if not (ticket.state == "waiting" or ticket.offered or is_unconfirmed):
@@ -265,9 +266,11 @@ class Lock:
 
     def _make_holder(self, ticket: Ticket) -> None:
         # The clock keeps fences rising after the row has been swept, or lost in a failover.
-        self.fence = ticket.fence = max(self.fence + 1, self.now)
+        self.fence = max(self.fence + 1, self.now)
+        ticket.fence = self.fence
         ticket.state = "holding"
-        ticket.since = ticket.expires = self.now
+        ticket.since = self.now
+        ticket.expires = self.now  # until its grant gives it a lease
         self.holders[ticket.id] = ticket
         self.unconfirmed.clear()
         self.needs_whole_row = True

@@ -28,7 +28,7 @@ from ...contract.messages import TIMEOUT, NoReply, Slow, TimedOut, Unreachable
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.text import printable
-from ...utils.threads import Daemon, ThreadAlarm
+from ...utils.threads import Daemon, NoThread, ThreadAlarm
 from .connection import Connection, connection_to, error_code
 from .table import Access, Conflict, Result
 
@@ -82,9 +82,9 @@ class Server:
         queue.append(call)
         try:
             self.wake_a_worker()
-        except RuntimeError as error:
+        except NoThread as error:
             call.deadline = -math.inf
-            raise Unreachable(f"{self.title} can't be reached: {error}.") from error
+            raise Unreachable(str(error)) from error
         if len(queue) >= _LONG_QUEUE:
             self.add_connection(urgent)
         if not call.done.wait(min(_LONG_WAIT, timeout / 2)):
@@ -128,7 +128,7 @@ class Server:
             return
         for worker in self.workers if urgent else self.workers[:_CONNECTIONS]:
             if not worker.is_active:
-                with contextlib.suppress(RuntimeError):  # no thread to be had
+                with contextlib.suppress(NoThread):
                     worker.wake(to_connect=True)
                 return
 

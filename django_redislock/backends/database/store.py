@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,12 +10,13 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django.db import connections
 
 from ...conf import Config
-from ...contract.messages import TIMEOUT, NoReply
+from ...contract.messages import TIMEOUT
+from ...contract.tries import try_twice
 from ...exceptions import LockMisconfigured
 from .dialects import MySQLTable, PostgreSQLTable, SQLiteTable
 from .servers import Server
 from .sqlite import MEMORY, File, path_beside
-from .table import Table
+from .table import Access, Table
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ _TABLES: dict[str, type[Table]] = {
     "mysql": MySQLTable,
     "sqlite": SQLiteTable,
 }
-_LISTING_TIMEOUT = 4.0
+_OPERATORS_TIMEOUT = 3.0
 
 
 class Store:
@@ -49,26 +49,28 @@ class Store:
         self._prefix = config.key_prefix
         self._on_test_run = on_test_run
         self._on_hint = on_hint
-        self._opened: dict[bool, Server | File] = {}  # by whether tests are running
+        self._opened: dict[str, Server | File] = {}  # "real", and "test" once tests have begun
 
     def run(self, job: Callable[[Table], T], timeout: float = TIMEOUT, urgent: bool = False) -> T:
         opened = self.open()
-        table = SQLiteTable if isinstance(opened, File) else _TABLES[self._database.vendor]
-        in_tests = opened is self._opened.get(True)
-        return opened.run(
-            lambda access: job(table(access, self._prefix, in_tests)), timeout, urgent
-        )
+        table_class = SQLiteTable if isinstance(opened, File) else _TABLES[self._database.vendor]
+        in_tests = opened is self._opened.get("test")
+
+        def run_on_table(access: Access) -> T:
+            return job(table_class(access, self._prefix, in_tests))
+
+        return opened.run(run_on_table, timeout, urgent)
 
     def run_with_retry(self, job: Callable[[Table], T]) -> T:
-        """For operators. The first try may meet a connection that the server has closed."""
-        with contextlib.suppress(NoReply):
-            return self.run(job)
-        return self.run(job, _LISTING_TIMEOUT)
+        """For operators, whose jobs can be large."""
+        return try_twice(lambda: self.run(job, _OPERATORS_TIMEOUT))
 
     def open(self) -> Server | File:
         # What a test leaves to our threads must not reach the real database after the run.
-        in_tests = True in self._opened or is_test_run()
-        return self._opened.get(in_tests) or self._opened.setdefault(in_tests, self._find(in_tests))
+        in_tests = "test" in self._opened or is_test_run()
+        which = "test" if in_tests else "real"
+        # Of two threads that come at once, `setdefault` gives both the same.
+        return self._opened.get(which) or self._opened.setdefault(which, self._find(in_tests))
 
     def _find(self, in_tests: bool) -> Server | File:
         database = self._database

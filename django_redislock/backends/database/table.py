@@ -101,7 +101,8 @@ class Table:
     ) -> list[Lock]:
         """The locks, each with the front of its line and with those of `waiters` that are in it."""
         locks: list[Lock] = []
-        for batch in list(batches(list(names), BATCH)) or [[]]:
+        parts = list(batches(list(names), BATCH)) or [[]]  # with no names, it finds the epoch
+        for batch in parts:
             keys = {name: self.key(name) for name in batch}
             sql, values = self._select(list(keys.values()), waiters, whole_lines)
             rows = self.execute(sql, values).rows
@@ -118,28 +119,34 @@ class Table:
         parts = [f"SELECT 'clock', {server}, '', {self.now}, 0, 0"]
         values: list[object] = []
 
-        def add(sql: str, its_values: Collection[object]) -> None:
-            if its_values:
-                parts.append(sql.replace("(...)", f"({placeholders(its_values)})"))
+        def add(select: str, column: str, wanted: Collection[str] | Collection[int]) -> None:
+            if wanted:
+                condition, its_values = self._is_among(column, wanted)
+                parts.append(f"{select} {condition}")
                 values.extend(its_values)
 
         if self._access.server:
             epoch = f"SELECT 'epoch', server, '', began, previous, opens FROM {EPOCH}"
             parts.append(f"{epoch} WHERE id = 'epoch'")
-        rows = f"SELECT 'lock', id, tickets, version, fence, expires FROM {TABLE}"
-        add(f"{rows} WHERE id IN (...)", [key.id for key in keys])
-        live = (
+        rows = f"SELECT 'lock', id, tickets, version, fence, expires FROM {TABLE} WHERE"
+        add(rows, "id", [key.id for key in keys])
+        live_waiters = (
             f"SELECT 'waiter' AS kind, id, ticket, line, since, expires FROM {WAITERS} "
-            f"WHERE expires >= {self.now}"
+            f"WHERE expires >= {self.now} AND"
         )
-        add(f"{live} AND id IN (...)", waiters)
+        add(live_waiters, "id", waiters)
         if whole_lines or len(keys) > _FEW_LINES:
-            add(f"{live} AND line IN (...)", [key.line for key in keys])
+            add(live_waiters, "line", [key.line for key in keys])
         else:
-            front = f"{live} AND line = %s ORDER BY since LIMIT {FRONT_OF_LINE}"
-            for key in keys:
-                add(f"SELECT * FROM ({front}) AS front", [key.line])
+            front = f"{live_waiters} line = %s ORDER BY since LIMIT {FRONT_OF_LINE}"
+            parts += [f"SELECT * FROM ({front}) AS front"] * len(keys)
+            values += [key.line for key in keys]
         return " UNION ALL ".join(parts), values
+
+    def _is_among(
+        self, column: str, wanted: Collection[str] | Collection[int]
+    ) -> tuple[str, list[object]]:
+        return f"{column} IN ({placeholders(wanted)})", list(wanted)
 
     def _locks(self, keys: dict[str, Key], rows: Sequence[Sequence[Any]]) -> list[Lock]:
         stored: dict[str, tuple[int, Row]] = {}
@@ -158,6 +165,12 @@ class Table:
             line = lines.get(key.line, {}).values()
             locks.append(Lock(name, self.time, row, line, self.epoch))
         return locks
+
+    def sole_holders(self, names: Collection[str]) -> set[str]:
+        """The ids of those who are alone in those locks' rows. It is far quicker than `read`."""
+        condition, values = self._is_among("id", [self.key(name).id for name in names])
+        sql = f"SELECT holder FROM {TABLE} WHERE {condition} AND expires >= {self.now}"
+        return {id_ for [id_] in self.execute(sql, values).rows}
 
     def names(self) -> list[str]:
         """Those that may be taken."""
@@ -346,8 +359,9 @@ class Table:
 
     def _change_waiters(self, change: str, ids: Sequence[str]) -> None:
         for some in batches(ids, BATCH):
+            condition, values = self._is_among("id", some)
             with contextlib.suppress(Conflict):  # the next check-in does it, or the row expires
-                self.execute(f"{change} WHERE id IN ({placeholders(some)}) {self.lazily}", some)
+                self.execute(f"{change} WHERE {condition} {self.lazily}", values)
 
     # Hints, which save waiters from polling. Where they can't be had, these do nothing.
 
