@@ -11,6 +11,7 @@ from .tickets import to_json
 
 _CHANNEL = "django_redislock_"  # and a process's id, which its tickets' ids begin with
 _HINT = f"pg_notify('{_CHANNEL}' || split_part(waiter.id, '-', 1), waiter.id)"
+_LINE_OF_ROW = f"('x' || left({TABLE}.id, 15))::bit(60)::bigint"  # as in `Key`
 
 
 class MySQLTable(Table):
@@ -67,12 +68,13 @@ class PostgreSQLTable(Table):
         rows = self.execute(sql, values).rows
         return rows[0][1] if rows else 0
 
-    def _free_statement(self, intent: Intent) -> tuple[str, list[object]]:
-        sql, values = super()._free_statement(intent)
-        if not self._access.listen:  # then other processes can't either, as a rule
-            return sql, values
-        hint_to_next = f"SELECT {_HINT} FROM ({self._first_in_line('id')}) AS waiter"
-        return f"{sql}, ({hint_to_next})", [*values, self.key(intent.name).line]
+    def free_if_alone(self, intents: Sequence[Intent]) -> Collection[str]:
+        sql, values = self._free_statement(intents)
+        sql += ", id"
+        if self._access.listen:  # else other processes can't either, as a rule
+            sql += f", (SELECT {_HINT} FROM ({self._first_in_line(_LINE_OF_ROW)}) AS waiter)"
+        freed = {row[1] for row in self.execute(sql, values).rows}
+        return {intent.id for intent in intents if self.key(intent.name).id in freed}
 
     def write(self, locks: Sequence[Lock]) -> list[Lock]:
         """All in one commit, and in one order, so that two writers don't deadlock."""

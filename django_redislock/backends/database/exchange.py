@@ -37,20 +37,26 @@ class Exchange:
         self._process = process
         self._on_write = on_write
 
-    def try_short_cut(self, step: Step, in_line: Container[str]) -> bool:
-        """A lock with one holder at a time is taken in one statement, and freed in one."""
-        request = step.request
-        intent = step.intent
+    def try_short_cut(self, steps: Sequence[Step], in_line: Container[str]) -> None:
+        """A lock with one holder at a time is taken in one statement, and freed in one.
+
+        The steps are one request's. Those that get no answer are left to `carry_out`.
+        """
+        request = steps[0].request
         with contextlib.suppress(Conflict):
-            if request.kind == "ask" and not request.adopts:
-                is_in_line = intent.id in in_line
-                # The rules would also call those behind it that can share the lock.
-                if not is_in_line or intent.terms.mode == EXCLUSIVE:
-                    fence = self._table.take_if_free(intent, request.epoch.id, is_in_line)
-                    step.answer = Answer("granted", fence) if fence else None
-            elif _is_plain_release(step) and self._table.free_if_alone(intent):
-                step.answer = Answer("freed")
-        return step.answer is not None
+            if request.kind == "unlock":
+                plain = [step.intent for step in steps if _is_plain_release(step.intent)]
+                freed = self._table.free_if_alone(plain) if plain else ()
+                for step in steps:
+                    step.answer = Answer("freed") if step.intent.id in freed else None
+            elif request.kind == "ask" and len(steps) == 1 and not request.adopts:
+                self._try_to_take(steps[0], is_in_line=steps[0].intent.id in in_line)
+
+    def _try_to_take(self, step: Step, is_in_line: bool) -> None:
+        if is_in_line and step.intent.terms.mode != EXCLUSIVE:
+            return  # the rules also call those behind it that can share the lock
+        if fence := self._table.take_if_free(step.intent, step.request.epoch.id, is_in_line):
+            step.answer = Answer("granted", fence)
 
     def carry_out(self, steps: Sequence[Step]) -> None:
         """Give each step its answer. Without any, it still finds the epoch."""
@@ -159,10 +165,8 @@ def _decide(lock: Lock, step: Step) -> Answer:
     return lock.ask(step.intent, request.may_queue)
 
 
-def _is_plain_release(step: Step) -> bool:
-    intent = step.intent
-    needs_the_rules = intent.tombstone or intent.restore or not intent.fence
-    return step.request.kind == "unlock" and not needs_the_rules
+def _is_plain_release(intent: Intent) -> bool:
+    return bool(intent.fence) and not (intent.tombstone or intent.restore)
 
 
 def _by_lock_and_kind(steps: Sequence[Step]) -> Iterator[Sequence[Step]]:

@@ -76,12 +76,14 @@ class Link:
 
     def _carry_out(self, requests: Sequence[Request], steps: list[Step], table: Table) -> _Findings:
         exchange = Exchange(table, self._process, self._notice_write)
-        if len(requests) == len(steps) == 1 and exchange.try_short_cut(
-            steps[0], self.poller.waiting
-        ):
-            if steps[0].intent.state == "leaving":
-                self.poller.notice_release(steps[0].intent.name)
-            return _Findings()
+        if len(requests) == 1 and steps:
+            exchange.try_short_cut(steps, self.poller.waiting)
+            for step in steps:
+                if step.answer and step.answer.verdict == "freed":
+                    self.poller.notice_release(step.intent.name)
+            steps = [step for step in steps if not step.answer]
+            if not steps:
+                return _Findings()
         witnesses = [id_ for one in requests for id_, _ in one.witnesses[:_MOST_WITNESSES]]
         if steps:
             exchange.carry_out(steps)

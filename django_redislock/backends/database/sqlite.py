@@ -16,6 +16,8 @@ import functools
 import os
 import shutil
 import sqlite3
+import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +36,7 @@ T = TypeVar("T")
 MEMORY = ":memory:"
 
 _PAUSE_WHILE_LOCKED = 0.001
+_IN_USE_BYTE = 128  # of the log's index. Each process that uses it has a shared lock there.
 # With WAL, readers block nobody. NORMAL may lose the last commits in a power cut, which their
 # holders, being on this host, don't survive either.
 SET_UP = f"""
@@ -94,6 +97,7 @@ class File:
         self._connection: sqlite3.Connection | None = None
         self._inodes: list[int] = []  # of the file, its log and the log's index, as we opened them
         self._replacements = 0
+        self._claim = contextlib.ExitStack()  # on the log's index
         # Callers take turns, or a crowd of threads would spend its time on writes that fail.
         self._turn = Mutex(threading.RLock())
         if any(file._pid != self._pid for file in list(_open_files)):  # uWSGI runs no fork hooks
@@ -143,6 +147,7 @@ class File:
                 self._copy_permissions()
             connection.executescript(SET_UP)
             self._inodes = self._find_inodes()
+            self._claim_index()
         except BaseException:
             connection.close()
             raise
@@ -150,6 +155,19 @@ class File:
             _open_files.add(self)
         self._connection = connection
         return connection
+
+    def _claim_index(self) -> None:
+        """A process that thinks it is the first empties the index, which others have in memory.
+
+        Linux has a kind of lock that no other descriptor's `close()` drops, so we add one.
+        """
+        if sys.platform == "linux" and self.path != MEMORY:
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                index = self._claim.enter_context(open(f"{self.path}-shm", "rb"))  # noqa: SIM115
+                flock = struct.pack("hhqqi0q", fcntl.F_RDLCK, os.SEEK_SET, _IN_USE_BYTE, 1, 0)
+                fcntl.fcntl(index, fcntl.F_OFD_SETLK, flock)
 
     def _copy_permissions(self) -> None:
         """Whoever may write the project's database may lock, also after root has come first."""
@@ -168,6 +186,7 @@ class File:
                 self._connection = None
                 with self._log_left_alone():
                     connection.close()
+                self._claim.close()
             _open_files.discard(self)
 
     @contextlib.contextmanager

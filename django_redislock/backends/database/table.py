@@ -297,7 +297,7 @@ class Table:
 
     def _take_statement(self, intent: Intent, epoch_id: int) -> tuple[str, list[object]]:
         key = self.key(intent.name)
-        first_in_line = self._first_in_line("id")
+        first_in_line = self._first_in_line(line="%s")
         sql = (
             f"INSERT INTO {TABLE} AS old ({COLUMNS}) "
             f"SELECT %s, %s, %s, %s, {self.now}, {self.now} + %s, %s "
@@ -313,24 +313,27 @@ class Table:
         row = [key.id, key.name, new_version(), first_ticket(intent, epoch_id)]
         return sql, [*row, lease_of(intent), intent.id, key.line, intent.id, key.id]
 
-    def free_if_alone(self, intent: Intent) -> bool:
-        """For a holder that is alone in its row."""
-        sql, values = self._free_statement(intent)
-        return self.execute(sql, values).changed > 0
+    def free_if_alone(self, intents: Sequence[Intent]) -> Collection[str]:
+        """For holders that are alone in their rows. Returns the ids of those that it has freed."""
+        if len(intents) > 1:  # a count would not say which
+            return ()
+        return [intents[0].id] if self.execute(*self._free_statement(intents)).changed else ()
 
-    def _free_statement(self, intent: Intent) -> tuple[str, list[object]]:
+    def _free_statement(self, intents: Sequence[Intent]) -> tuple[str, list[object]]:
+        rows, row_ids = self._is_among("id", [self.key(intent.name).id for intent in intents])
+        holders, ticket_ids = self._is_among("holder", [intent.id for intent in intents])
         sql = (
             f"UPDATE {TABLE} SET version = %s, tickets = '', holder = '', expires = {self.now} "
-            f"WHERE id = %s AND holder = %s {self.lazily}"
+            f"WHERE {rows} AND {holders} {self.lazily}"
         )
-        return sql, [new_version(), self.key(intent.name).id, intent.id]
+        return sql, [new_version(), *row_ids, *ticket_ids]
 
     # The line.
 
-    def _first_in_line(self, columns: str) -> str:
+    def _first_in_line(self, line: str) -> str:
         return (
-            f"SELECT {columns} FROM {WAITERS} AS waiter "
-            f"WHERE line = %s AND waiter.expires >= {self.now} ORDER BY since LIMIT 1"
+            f"SELECT waiter.id FROM {WAITERS} AS waiter "
+            f"WHERE line = {line} AND waiter.expires >= {self.now} ORDER BY since LIMIT 1"
         )
 
     def write_lines(self, locks: Sequence[Lock]) -> None:

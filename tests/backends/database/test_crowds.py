@@ -9,9 +9,9 @@ import pytest
 from django.db import connections
 from django.db.backends.signals import connection_created
 
-from django_redislock import LockBusy, distributed_lock, get_lock, list_locks
+from django_redislock import LockBusy, distributed_lock, force_release, get_lock, list_locks
+from django_redislock.backends import get_backend
 from django_redislock.backends.database import servers
-from django_redislock.backends.database.connection import Connection
 from django_redislock.backends.database.dialects import PostgreSQLTable
 from django_redislock.backends.database.table import Table
 from django_redislock.leases.lease import state_of
@@ -106,6 +106,17 @@ def test_a_reader_that_loses_every_race_still_renews_and_releases(
     assert list_locks() == []
 
 
+@pytest.mark.parametrize("kind", stores())
+def test_an_edit_fails_if_its_own_ticket_has_changed(use_database, kind):
+    use_database(kind)
+    run = get_backend()._store.run
+    with distributed_lock("a", on_lost="log") as lease:
+        [lock] = run(lambda table: table.read(["a"]))
+        lock.mark_passed_on(lock.holders[lease.id])
+        force_release("a")
+        assert not run(lambda table: table.read(()) or table.edit(lock))
+
+
 @on_postgresql
 def test_a_full_server_refuses_no_free_lock(admin, role, threads, monkeypatch):
     monkeypatch.setattr(servers, "_CONNECTION_LASTS", 0.1)  # its successor is refused too
@@ -173,27 +184,13 @@ def test_pgpool_sends_none_of_our_reads_to_a_standby(use_database, kind, cleanup
         assert len(list_locks()) == 12
 
 
-@pytest.fixture
-def statements(monkeypatch):
-    """The number of rows that each has read."""
-    seen, execute = [], Connection.execute
-
-    def record(connection, sql, values):
-        result = execute(connection, sql, values)
-        seen.append(len(result.rows))
-        return result
-
-    monkeypatch.setattr(Connection, "execute", record)
-    return seen
-
-
 @on_postgresql
-def test_a_list_takes_a_few_statements_for_each_hundred_names(use_database, kind, statements):
+def test_a_list_takes_a_few_writes_for_each_hundred_names(use_database, kind, statements):
     use_database(kind)
     assert is_free()
     statements.clear()
     distributed_lock([f"n{n}" for n in range(1000)]).acquire().release()
-    assert len(statements) < 100
+    assert 20 < sum("RETURNING" in sql for sql in statements) < 100  # the writes
 
 
 @on_postgresql

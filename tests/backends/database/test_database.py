@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import io
 import json
 import os
@@ -25,7 +26,6 @@ from django_redislock import (
 )
 from django_redislock.backends import get_backend
 from django_redislock.backends.database import store, table
-from django_redislock.backends.database.connection import Connection
 from django_redislock.beat.store import redis_servers_of
 from django_redislock.conf import DATABASE_BACKEND
 
@@ -61,19 +61,6 @@ def stored_names():
     prefix = get_backend().config.key_prefix
     rows = sql(f"SELECT name FROM {table.TABLE} WHERE name LIKE %s", f"{prefix}%")
     return {name.removeprefix(prefix) for [name] in rows if "%00" not in name}
-
-
-@pytest.fixture
-def statements(monkeypatch):
-    """Those that go to a server."""
-    seen, execute = [], Connection.execute
-
-    def record(connection, sql, values):
-        seen.append(sql)
-        return execute(connection, sql, values)
-
-    monkeypatch.setattr(Connection, "execute", record)
-    return seen
 
 
 @pytest.mark.parametrize("kind", stores("postgresql", "pgbouncer", quick=["postgresql"]))
@@ -162,6 +149,19 @@ def test_aliases_with_other_prefixes_keep_apart(entry, settings):
     with distributed_lock("a"), distributed_lock(["a", "b"], using="jobs", wait=0):
         assert [lock.name for lock in list_locks()] == ["a"]
         assert [lock.name for lock in list_locks(using="jobs")] == ["a", "b"]
+
+
+def test_one_of_many_holders_hears_of_a_forced_release(entry, spawn):
+    leases = [distributed_lock(f"n{n}", ttl=600, on_lost="log").acquire() for n in range(120)]
+    assert spawn(release_by_force, "n110").recv() == 1
+    wait_until(lambda: leases[110].lost)
+    assert sum(lease.lost for lease in leases) == 1
+    for lease in leases:
+        lease.release()
+
+
+def release_by_force(parent, name):
+    return len(force_release(name))
 
 
 def test_many_tasks_at_once(entry):
@@ -348,6 +348,14 @@ else:
 """
 
 
+def sees_others(parent, project):
+    """As SQLite finds out whether it may empty the log's index. Only Linux can keep that sign."""
+    with open(f"{project}.locks-shm", "r+b") as index, contextlib.suppress(BlockingIOError):
+        fcntl.lockf(index, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 128)
+        return sys.platform != "linux"
+    return True
+
+
 def take_another_and_fork(parent):
     assert is_free("another")
     if not (pid := os.fork()):
@@ -395,6 +403,7 @@ class TestSQLite:
         with distributed_lock("a", ttl=600) as lease:
             for path in project.parent.iterdir():
                 path.read_bytes()  # closing it drops this process's POSIX locks
+            assert spawn(sees_others, project).recv()
             assert spawn(take_another_and_fork).recv() == "forked"
             assert spawn(try_it).recv() is False
             # Any other program that closes last deletes the log.

@@ -234,7 +234,7 @@ def test_a_write_fails_if_the_row_that_it_read_was_rolled_back(use_database, kin
         late_table, where = type(table)(table._access, table._prefix), f"id = '{table.key('a').id}'"
         assert table.write([decide(table, "first")])
         [saved] = table.execute(f"SELECT {', '.join(columns)} FROM {TABLE} WHERE {where}", []).rows
-        assert table.free_if_alone(intent("first"))
+        assert table.free_if_alone([intent("first")])
         late = decide(late_table, "late")
         table.execute(f"UPDATE {TABLE} SET {' = %s, '.join(columns)} = %s WHERE {where}", saved)
         assert table.write([decide(table, "second")])

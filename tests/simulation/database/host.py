@@ -39,12 +39,12 @@ class _Table(SimulatedTable):
     def take_if_free(self, *args):
         return super().take_if_free(*args) if self._world.has_short_cut else 0
 
-    def free_if_alone(self, intent):
-        is_freed = super().free_if_alone(intent)
-        if is_freed and self._world.has_hints and self._world.primary.running:
-            sql, line = self._first_in_line("id"), self.key(intent.name).line
+    def free_if_alone(self, intents):
+        freed = super().free_if_alone(intents)
+        if freed and self._world.has_hints and self._world.primary.running:
+            sql, line = self._first_in_line("%s"), self.key(intents[0].name).line
             self.hint([id_ for [id_] in self._world.primary.execute(sql, [line]).rows])
-        return is_freed
+        return freed
 
     def listen(self, process):
         return self._world.has_hints
