@@ -32,7 +32,7 @@ from .reentry import Surroundings, take_back_hand_over
 from .runners import awaiting_task, current_runner
 from .scope import Scope, innermost
 from .state import LeaseState
-from .table import enter_table, needs_table
+from .table import enter_table
 
 logger = logging.getLogger("django_redislock")
 
@@ -110,7 +110,10 @@ class LeaseRequest:
                 if self._options.on_unavailable == "raise":
                     raise
                 state = self._go_ahead_without_the_lock(error)
-        self._record_wait(state)
+        for hold in state.holds:
+            if hold.ticket.was_kept_out and hold.ticket.granted_at >= self._started_at:
+                keeper.backend.history.record_wait(self._terms, self._waited(), name=hold.name)
+                break
         return _begin_work(state, scope)
 
     async def _try(self, port: Port, scope: Scope | None) -> LeaseState | None:
@@ -167,12 +170,14 @@ class LeaseRequest:
 
     async def _admit(self, state: LeaseState, new: Sequence[Hold], port: Port) -> bool:
         """The steps between the grant and the work. False if our table remembers a `min_hold`."""
+        options = self._options
         # One new grant is sure. Of several, or of those that were held, any may be in doubt by now.
         is_one_new_grant = len(state.holds) == len(new) == 1
-        if not is_one_new_grant and not state.sure and self._options.on_lost == "raise":
+        if not is_one_new_grant and not state.sure and options.on_lost == "raise":
             await state.confirm(port)
             state.raise_if_lost()
-        if needs_table(state) and not await port.call_in_orm_thread(enter_table, state):
+        may_need_table = options.fenced or options.min_hold
+        if may_need_table and not await enter_table(state, port):
             return False
         anyone_listens = signals.lock_acquired.receivers or logger.isEnabledFor(logging.DEBUG)
         for hold in new:
@@ -194,13 +199,6 @@ class LeaseRequest:
 
     def _waited(self) -> float:
         return self._keeper.clock() - self._started_at
-
-    def _record_wait(self, state: LeaseState) -> None:
-        for hold in state.holds:
-            if hold.ticket.was_kept_out and hold.ticket.granted_at >= self._started_at:
-                history = self._keeper.backend.history
-                history.record_wait(self._terms, self._waited(), name=hold.name)
-                return
 
     async def _report_busy(self, busy: LockBusy, port: Port) -> None:
         waited = self._waited() if self._wait else 0

@@ -193,14 +193,14 @@ def _exit(block: _Block, manager: object, kind: Any, error: Any, traceback: Any)
     finally:
         if scope.state:  # the exit was interrupted
             scope.abandon()
-        _watch(block, scope, None)
+        scope.watch = block.watch = None
 
 
 def _aexit(block: _Block, manager: object, kind: Any, error: Any, traceback: Any) -> Any:
     scope = _scope_to_end(block, manager)
     leaving = _leave(block, scope, error)
     # `async with` drops its exit before it awaits the result.
-    _watch(block, scope, weakref.ref(leaving, scope.abandon))
+    scope.watch = block.watch = weakref.ref(leaving, scope.abandon)
     return leaving
 
 
@@ -209,12 +209,7 @@ async def _leave(block: _Block, scope: AsyncScope, error: BaseException | None) 
         await scope.aexit(ending_of(error), error)
     finally:
         scope.abandon()
-        _watch(block, scope, None)
-
-
-def _watch(block: _Block, scope: Scope, reference: object) -> None:
-    scope.watch = reference
-    block.watch = reference
+        scope.watch = block.watch = None
 
 
 if not TYPE_CHECKING:

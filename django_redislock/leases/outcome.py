@@ -38,7 +38,8 @@ def has_succeeded(error: BaseException | None = None, result: object = None) -> 
 
 def ending_of(error: BaseException | None = None, result: object = None) -> Ending:
     """For a scope. A loss never replaces the exception of work that has failed."""
-    if has_succeeded(error, result):
+    has_nothing_to_judge = error is None and result is None  # as at the end of most blocks
+    if has_nothing_to_judge or has_succeeded(error, result):
         return SUCCEEDED
     return FAILED_QUIETLY if error is None else FAILED
 

@@ -106,7 +106,8 @@ class Scope:
             outer = outer.enclosing()
 
     def exit(self, ending: Ending) -> None:
-        self.close()
+        self.step_out()
+        self.unlink()
         if state := self.state:
             lost = end_here(state, ending, self.took_its_lease)
             self.state = None
@@ -133,12 +134,13 @@ class Scope:
 
     def unlink(self) -> None:
         """Count as ended in every context. It changes no context, so any thread may call it."""
-        was_open = self.is_open
+        if not self.is_open:
+            return
         self.is_open = False
-        if was_open and not self._has_stepped_out:
+        if not self._has_stepped_out:
             self._opened_with = None
             self.lease = None
-        if was_open and self.root:
+        if self.root:
             by_name = self.root.inner_by_name
             for name in self._names:
                 by_name[name].remove(self)

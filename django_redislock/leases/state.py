@@ -240,10 +240,7 @@ class LeaseState(Standing):
             await port.call_in_orm_thread(rows.leave, self.min_hold, True)
 
     def _release(self) -> list[Ticket]:
-        """Let go of its holds. Returns the tickets of those that no other lease needs.
-
-        The backend has yet to be told of them. It is safe to repeat.
-        """
+        """Returns the tickets that no other lease needs, of which the backend has yet to hear."""
         return self.keeper.release(self.holds, id(self), self.min_hold, self._hand_over)
 
     async def _report_end(self, port: Port) -> None:

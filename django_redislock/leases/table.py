@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from ..core.ports import Port
 from ..exceptions import LockBusy
 from ..orm.fence import CommitFence, MinHoldMemory, is_worth_remembering
 from .state import LeaseState
@@ -12,17 +13,15 @@ from .state import LeaseState
 _REST_MARGIN = 0.01
 
 
-def needs_table(state: LeaseState) -> bool:
-    options = state.options
-    if options.fenced:
-        return True
-    if not options.min_hold:
-        return False
-    return is_worth_remembering(options.min_hold, options.mode, state.keeper.backend)
-
-
-def enter_table(state: LeaseState) -> bool:
+async def enter_table(state: LeaseState, port: Port) -> bool:
     """False if the table remembers a `min_hold`. A fenced lease shuts earlier holders out."""
+    options = state.options
+    if options.fenced or is_worth_remembering(options.min_hold, options.mode, state.keeper.backend):
+        return await port.call_in_orm_thread(_enter, state)
+    return True
+
+
+def _enter(state: LeaseState) -> bool:
     fenced = state.options.fenced
     rows = CommitFence(state.holds, fenced) if fenced else MinHoldMemory(state.holds)
     state.use_rows(rows)
