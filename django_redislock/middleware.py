@@ -20,7 +20,8 @@ class LockMiddleware(MiddlewareMixin):
         if isinstance(error, LockBusy):
             response = _answer(request, 409, _("This is busy at the moment. Try again shortly."))
             # A running holder's expiry says nothing about when it will finish.
-            rest = error.holder.expires_in if error.holder and error.holder.resting else None
+            holder = error.holder
+            rest = holder.expires_in if holder and holder.resting else None
             response["Retry-After"] = math.ceil(rest or 1)
             return response
         if isinstance(error, LockUnavailable):

@@ -51,10 +51,9 @@ def _print_each_problem_once(options: Options) -> Iterator[None]:
 @contextlib.contextmanager
 def unwind_on_sigterm() -> Iterator[None]:
     """Unless the program handles it, SIGTERM ends Python at once and leaves the lock taken."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
-    ):
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    program_handles_it = signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
+    if program_handles_it or not in_main_thread:
         yield
         return
     signal.signal(signal.SIGTERM, _exit)

@@ -87,9 +87,9 @@ def _run_steps(work: AnyGenerator, steps: Steps) -> AnyGenerator:
             try:
                 argument = yield item
                 step = work.send
-            except GeneratorExit:
+            except GeneratorExit:  # we are being closed
                 raise
-            except BaseException as thrown:
+            except BaseException as thrown:  # by the consumer, for the work to handle
                 argument = thrown
                 step = work.throw
             if is_first:
@@ -112,6 +112,7 @@ def _run_steps(work: AnyGenerator, steps: Steps) -> AnyGenerator:
 
 
 async def locked_async_generator(work: AnyAsyncGenerator, steps: Steps) -> AnyAsyncGenerator:
+    """If it is closed before its first step, that drops `steps`, which ends the lease."""
     steps.promise_to_end()
     try:
         _refuse_a_context_manager()

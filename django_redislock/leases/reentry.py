@@ -1,4 +1,12 @@
-"""Asking for a name that the caller's own scopes or transactions hold already."""
+"""Asking for a name that the caller's own scopes or transactions hold already.
+
+Waiting for it would be waiting for oneself, so the new lease shares the `Hold`, in two cases:
+
+- A scope *re-enters* a scope of the same thread or task.
+- Any caller *takes again* what its transaction is keeping, if no work is running under it.
+
+Another thread or task queues, even if it began inside the holder's scope, since it runs beside it.
+"""
 
 from __future__ import annotations
 
@@ -86,7 +94,8 @@ class Surroundings:
                 continue
             free_at = hold.ticket.granted_at + earlier.min_hold
             if free_at > clock():
-                if free_at > give_up_at or hold.ticket.terms.mode != EXCLUSIVE:
+                can_wait_it_out = free_at <= give_up_at and hold.ticket.terms.mode == EXCLUSIVE
+                if not can_wait_it_out:
                     continue
                 time.sleep(max(free_at - clock(), 0))
             if self._is_an_upgrade(hold):  # a hook can't be told to take the stronger lock first
@@ -113,7 +122,8 @@ def take_back_hand_over(keeper: Keeper, names: Names, proof: str) -> dict[str, H
     A task that runs in its caller would else wait for a commit that waits for the task.
     """
     for earlier, _ in kept_in_this_thread(keeper, names):
-        if (sender := cast(LeaseState, earlier)).hands_over_to(proof):
+        sender = cast(LeaseState, earlier)
+        if sender.hands_over_to(proof):
             sender.cancel_hand_over()
             _taken_back.setdefault(sender.holds[0], set()).add(proof)
             return {hold.name: hold for hold in sender.holds}

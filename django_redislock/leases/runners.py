@@ -27,7 +27,8 @@ def on_event_loop() -> bool:
 
 def current_runner() -> Runner:
     loop = asyncio._get_running_loop()
-    return weakref.ref((loop and asyncio.current_task(loop)) or threading.current_thread())
+    task = asyncio.current_task(loop) if loop else None
+    return weakref.ref(task or threading.current_thread())
 
 
 def awaiting_task() -> Runner | None:
@@ -38,7 +39,7 @@ def awaiting_task() -> Runner | None:
 
 def collector_has_interrupted_us() -> bool:
     """Whether the garbage collector is closing a generator in the middle of our own work."""
-    return sys.exc_info()[0] is GeneratorExit and any(
-        frame.f_globals.get("__name__", "").startswith(_MAY_HOLD_A_MUTEX)
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+    if sys.exc_info()[0] is not GeneratorExit:
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(one.f_globals.get("__name__", "").startswith(_MAY_HOLD_A_MUTEX) for one in frames)

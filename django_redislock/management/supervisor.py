@@ -20,7 +20,8 @@ from ..leases.lease import Lease, state_of
 from .watchdog import __file__ as _WATCHDOG_FILE
 
 _POLL = 0.025
-_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
+_STOPPING = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM")
+_PASSED_ON = (*_STOPPING, "SIGUSR1", "SIGUSR2")
 
 
 def supervise(words: Sequence[str], lease: Lease, kill_after: float) -> int:
@@ -41,7 +42,10 @@ def supervise(words: Sequence[str], lease: Lease, kill_after: float) -> int:
                     watchdog.dismiss()
                 return program.status
             while received:
-                program.send(received.pop(0))
+                number = received.pop(0)
+                if signal.Signals(number).name in _STOPPING:  # it may exit with 0, half-way
+                    state.cancel_min_hold()
+                program.send(number)
         # The watchdog has stopped the program, or has itself been killed.
         program.send(signal.SIGKILL)
         return program.status

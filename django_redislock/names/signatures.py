@@ -66,25 +66,36 @@ def whereabouts(function: Any) -> str:
 class Binder:
     """Gives a call's arguments by name, with the defaults, and with those that `**kwargs` takes.
 
-    A decorator below ours may supply arguments, or take some of its own, so neither is an error.
+    A decorator below ours may supply arguments, or take some of its own. `Signature.bind` would
+    refuse such a call, so it serves only to explain one whose name can't be made.
     """
 
     def __init__(self, signature: inspect.Signature) -> None:
-        def named(*kinds: object) -> list[str]:
-            return [one.name for one in signature.parameters.values() if one.kind in kinds]
+        parameters = signature.parameters.values()
 
-        self._signature = signature
+        def named(*kinds: object) -> list[str]:
+            return [one.name for one in parameters if one.kind in kinds]
+
+        self._names = set(signature.parameters)
+        self._defaults = {
+            one.name: one.default for one in parameters if one.default is not one.empty
+        }
+        self._positional = named(Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
         self._keywords = named(Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-        self._rest_of_keywords = named(Parameter.VAR_KEYWORD)
-        positional = named(Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-        self._most_positional = None if named(Parameter.VAR_POSITIONAL) else len(positional)
+        self._star = named(Parameter.VAR_POSITIONAL)
+        self._double_star = named(Parameter.VAR_KEYWORD)
 
     def can_supply(self, name: str) -> bool:
-        return name in self._signature.parameters or bool(self._rest_of_keywords)
+        return name in self._names or bool(self._double_star)
 
     def bind(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-        rest = dict(kwargs)
-        keywords = {name: rest.pop(name) for name in self._keywords if name in rest}
-        bound = self._signature.bind_partial(*args[: self._most_positional], **keywords)
-        bound.apply_defaults()
-        return {**rest, **bound.arguments, **dict.fromkeys(self._rest_of_keywords, rest)}
+        arguments = {**self._defaults, **kwargs}
+        for name in self._double_star:
+            rest = {key: kwargs[key] for key in kwargs if key not in self._keywords}
+            # A positional-only parameter keeps its default, whatever keywords are given.
+            arguments.update({key: self._defaults[key] for key in rest if key in self._defaults})
+            arguments[name] = rest
+        for name in self._star:
+            arguments[name] = tuple(args[len(self._positional) :])
+        arguments.update(zip(self._positional, args, strict=False))
+        return arguments

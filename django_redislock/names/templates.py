@@ -10,7 +10,8 @@ import functools
 import re
 import string
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from django.db.models import Model
 
@@ -126,7 +127,8 @@ class _CallNamer:
         return self._method.__self__ if self._method else None
 
 
-class _Field(NamedTuple):
+@dataclass(slots=True)
+class _Field:
     path: str  # as written, such as "request.user.pk"
     value: Any
     conversion: str | None = None
@@ -154,9 +156,12 @@ class _NameFormatter(string.Formatter):
         return _Field(field_name, value), parameter
 
     def convert_field(self, value: _Field, conversion: str | None) -> _Field:
-        return value._replace(conversion=conversion) if conversion else value
+        value.conversion = conversion
+        return value
 
     def format_field(self, value: _Field, format_spec: str) -> str:
+        if type(value.value) in (str, int) and not (value.conversion or format_spec):
+            return str(value.value)
         try:
             return text_of(value.value, value.conversion, format_spec)
         except InvalidLock as error:

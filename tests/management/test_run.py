@@ -206,3 +206,11 @@ def test_windows_is_refused_before_the_lock_is_taken(server, monkeypatch):
         patch.setattr(sys, "platform", "win32")
         redislock("run", "a", "--", "true")
     assert server.client.dbsize() == 0
+
+
+@pytest.mark.slow
+def test_a_program_that_is_stopped_and_exits_with_0_does_not_rest():
+    script = "trap 'exit 0' TERM; kill -TERM $PPID; while true; do sleep 0.05; done"
+    words = ["run", "a", "--min-hold", "5", "--", "sh", "-c", script]
+    subprocess.run([*COMMAND, *words], env=program_environment(), check=True, timeout=100)
+    assert get_lock("a") is None
