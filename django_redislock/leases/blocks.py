@@ -54,7 +54,7 @@ class ContextManager(Generic[T]):
             _give_up(scope)
             raise
 
-    def __aenter__(self) -> Coroutine[Any, Any, T]:
+    def _aenter(self) -> Coroutine[Any, Any, T]:
         scope = AsyncScope()
         _pair(self, scope)  # now, since another task may look an exit up before the result runs
         return self._enter(scope)
@@ -67,6 +67,8 @@ class ContextManager(Generic[T]):
             raise
 
     if TYPE_CHECKING:  # the end of this module has the real ones
+
+        async def __aenter__(self) -> T: ...
 
         def __exit__(
             self,
@@ -213,5 +215,6 @@ async def _leave(block: _Block, scope: AsyncScope, error: BaseException | None) 
 
 
 if not TYPE_CHECKING:
+    ContextManager.__aenter__ = ContextManager._aenter
     ContextManager.__exit__ = _NewExitForEachLookup(_exit)
     ContextManager.__aexit__ = _NewExitForEachLookup(_aexit)
