@@ -155,11 +155,13 @@ def test_an_async_scope_is_fenced(database, overtake):
 
 def test_a_stream_is_fenced_after_the_requests_transaction(database, overtake):
     view = lock(lambda: StreamingHttpResponse(str(Account.objects.create()) for _ in "xy"))
-    chunks = iter(transaction.atomic(view)())
+    response = transaction.atomic(view)()
+    chunks = iter(response)
     next(chunks)
     overtake().result()
     with refused():
         next(chunks)
+    response._resource_closers[-1]()  # close() would also look after the database
     assert balances() == [0, 100]
 
 
