@@ -34,7 +34,7 @@ def collect(results):
 
 
 @shared_task(max_retries=0)
-@distributed_lock("export:{tenant}", limit=2, on_busy="retry")
+@distributed_lock("export:{tenant}", limit=2, on_busy="retry", wait=0)
 def exports(tenant):
     return work(tenant)
 

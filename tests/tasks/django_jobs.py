@@ -57,7 +57,7 @@ async def aexport(tenant):
 
 
 @tasks.task
-@distributed_lock("export:{tenant}", limit=2, on_busy="retry")
+@distributed_lock("export:{tenant}", limit=2, on_busy="retry", wait=0)
 def exports(tenant):
     return work(tenant)
 

@@ -84,13 +84,18 @@ def test_a_broadcast_runs_once_on_each_worker(site):
 
 
 def test_a_backlog_takes_one_worker_and_holds_up_no_other_name(site):
+    def look_at_the_line():
+        in_line.append(get_lock("retry:backlog").waiters)
+        return site.history("succeeded", "other")
+
+    in_line = []
     jobs = [f"backlog {number}" for number in range(8)]
     with distributed_lock("retry:backlog"):
         for job in jobs:
             site.request("retry", "backlog", job=job, seconds=0.1)
         site.request("retry", "other", job="other")
-        await_done(site, "other")
-        assert get_lock("retry:backlog").waiters <= 1
+        wait_until(look_at_the_line, 60, pause=0.02)
+    assert max(in_line) <= 1
     for job in jobs:
         await_done(site, job)
     deliveries = collections.Counter(event["job"] for event in site.history("received"))
@@ -155,7 +160,7 @@ def test_a_run_gets_past_a_worker_that_is_stopped_or_killed_and_a_deep_queue_giv
     killed.crash()
 
     for name, result in results.items():
-        assert wait_until(lambda n=name: ask(n), pause=0.5) == result
+        assert wait_until(lambda n=name: ask(n), 60, pause=0.5) == result
     idle = site.start_worker("solo", 1, ["-Q", ",".join(results)])
     for name in results:
         site.await_events("succeeded", f"unique {name}")

@@ -302,6 +302,7 @@ def test_an_argument_that_becomes_a_model_keeps_its_name(site):
     assert site.outcome(enqueue_once(celery_jobs.places, {"id": 7})) == ["order:7", 7]
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("ending", ["expired", "killed"])
 def test_a_message_that_ends_in_the_workers_main_process_leaves_no_mark(site, ending):
     with distributed_lock("a"):
@@ -380,6 +381,7 @@ def test_a_message_a_mark_and_a_token_of_release_0_2_work(site, cleanup):
     assert len(site.events("began b")) == 1
 
 
+@pytest.mark.versions
 def test_a_run_that_comes_back_keeps_its_place_in_a_chain_and_a_chord(site):
     with distributed_lock("a"):
         flow = chord([celery_jobs.gathers.si("a")], celery_jobs.collect.s())
