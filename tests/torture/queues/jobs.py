@@ -4,6 +4,8 @@ A *job* is the text by which the history knows a piece of work. Requests that ma
 the same. A task that is given no `seconds` stays in its body until the test lets its job go.
 """
 
+import faulthandler
+import signal
 import time
 
 from django_redislock import LockLost, current_lease, distributed_lock, resume
@@ -13,6 +15,8 @@ from ...support.board import await_go, report
 
 TTL = 10  # so that the lock of a killed worker is soon free
 LIMITS = {"limited": 2}
+
+faulthandler.register(signal.SIGUSR2)
 
 
 def record(event, **details):

@@ -11,7 +11,7 @@ import itertools
 import random
 import time
 
-from .history import History
+from .history import UNANSWERED, History
 from .sites import BROKERS, CelerySite, DjangoSite
 
 FAULTS_LAST = 40  # seconds of each round
@@ -152,6 +152,8 @@ def main(queue, broker, seed, seconds, code=None):
     for name, site in sites.items():
         with site:
             figures, violations, faults = torture(site, seed, seconds or 600)
+            if violations[UNANSWERED] or violations[STUCK]:
+                print(site.stacks())
         print(f"{name}, seed {seed}. Faults:", ", ".join(f"{n} {f}" for f, n in faults.items()))
         for what, figure in figures.items():
             print(f"{figure:>9,}  {what}")

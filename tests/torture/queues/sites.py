@@ -113,6 +113,14 @@ class Site(contextlib.ExitStack):
     def _is_ready(self, worker):
         return self._ready in worker.log.read_text()
 
+    def stacks(self):
+        """Where each worker's main process is, and what it has logged last."""
+        living = [worker for worker in self.workers if worker.poll() is None]
+        for worker in living:
+            worker.send_signal(signal.SIGUSR2)
+        time.sleep(1)
+        return "\n".join(worker.log.read_text()[-8000:] for worker in living)
+
     def request(self, kind, name, **details):
         return self.sender.call("request", kind, name, **details)
 
