@@ -76,6 +76,8 @@ app.conf.update(
     broker_transport_options={"confirm_publish": True},
     broker_connection_max_retries=None,
     worker_enable_remote_control=False,
+    # Or after a broker's restart, Celery's threads pool can deadlock as it restores the count.
+    worker_enable_prefetch_count_reduction=False,
     worker_cancel_long_running_tasks_on_connection_loss=False,
 )
 
