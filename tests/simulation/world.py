@@ -103,7 +103,8 @@ class World:
         self.sentinel, self.replicated = chance.random() < 0.5, chance.random() < 0.5
         self.may_evict, self.proxied = chance.random() < 0.5, False
         self.waits = [0, 0, 0.02, 1, 10, math.inf]
-        drawn = chance.choice(list(PLOTS)) if chance.random() < 0.3 else None
+        names = [name for name, one in PLOTS.items() if one.drawn]
+        drawn = chance.choice(names) if chance.random() < 0.3 else None
         self.plot = PLOTS.get(plot or drawn)
         if self.plot:
             self._set_the_stage()

@@ -7,10 +7,14 @@ PLOTS = {}
 ONE_LOCK = {"locks": [(["a"], "exclusive")], "long_turns": 1}
 
 
-def plot(**traits):
-    """`traits` are those of its world. Unless that is `mixed`, every lease must last."""
+def plot(drawn=True, **traits):
+    """`traits` are those of its world. Unless that is `mixed`, every lease must last.
+
+    One that isn't `drawn` is dealt only by name, as a long run meets its like often enough.
+    """
 
     def register(function):
+        function.drawn = drawn
         function.traits = {"mixed": True, **traits}
         PLOTS[function.__name__.replace("_", "-")] = function
         return function

@@ -29,6 +29,14 @@ def flush_that_is_announced_late(world):
     world.deal(faults.flush)
 
 
+@plot(drawn=False, mixed=False, pace=0.05, long_turns=1, waits=[0])
+def flush_beside_a_slow_link(world):
+    """Busy callers have the roll call announced again before each of the far holder's replies."""
+    world.deal(conditions.slow_link, world.hosts[0])
+    at_work(world, 9)
+    world.deal(faults.flush)
+
+
 @plot(mixed=False)
 def long_restart(world):
     at_work(world, 9)

@@ -58,7 +58,7 @@ PROTECTIONS = {
     ),
     "witnesses": ("failover-behind-a-proxy", Session.check, "for id_ in missing", "for id_ in ()"),
     "repeated-announcement": (
-        None,
+        "flush-beside-a-slow-link",
         _RollCalls.hear_start,
         "elif subscription is self.subscription:",
         "elif False:",
