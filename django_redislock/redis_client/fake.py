@@ -30,6 +30,8 @@ class _Connection(fakeredis.FakeRedisConnection):
     def _connect(self) -> Any:
         socket: Any = super()._connect()
         socket.time = _time_command
+        # A real socket can be closed while another thread sends. This one's shutdown would raise.
+        socket.shutdown = lambda how: None
         return socket
 
 
