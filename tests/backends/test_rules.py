@@ -263,7 +263,7 @@ class Locks:
         self.time_passes(TTL + 1)
 
     def take_up_offers(self):
-        admitted = {ticket.id for name in NAMES for ticket in self.both.lock(name).admitted()}
+        admitted = {id_ for name in NAMES for id_ in self.both.lock(name).called()}
         offered = [caller for caller in self.living("waiting") if caller.id in admitted]
         for caller in offered:
             assert self.both.ask(caller) == "granted"

@@ -210,6 +210,7 @@ def pgpool(entry, standby):
             "sr_check_period": 0,
             "load_balance_mode": "on",
             "write_function_list": "nextval",  # else it looks up which functions are volatile
+            "allow_sql_comments": "on",
             "pool_passwd": "",
         }
         settings |= dict.fromkeys(("socket_dir", "pcp_socket_dir", "logdir"), folder)

@@ -177,7 +177,7 @@ class RedisRig(Rig):
 
 class PostgresRig(Rig):
     faults = ON_POSTGRESQL
-    requests = (b"old.tickets = ''", b"AND version = ", b"tickets = '', holder", b"SELECT 'clock'")
+    requests = (b"old.tickets = ''", b"old.version = ", b"tickets = '', holder", b"SELECT 'clock'")
     # A crash then undoes each commit that did not itself ask to wait.
     options = ("synchronous_commit=off", "wal_writer_delay=10s")
 

@@ -126,9 +126,10 @@ class MySQLConnection(Connection):
 
 
 class PostgreSQLConnection(Connection):
-    # Pgpool-II must not send our reads to a standby, and a later connection must find what we
-    # have left running.
-    _MARK = "/*NO LOAD BALANCE*/ /* django_redislock "
+    _MARK = "/* django_redislock "  # by which a later connection finds what we have left running
+    # Pgpool-II sends no read of a system catalogue to a standby, even one that is never run. Its
+    # comment NO LOAD BALANCE would not do, as a setting makes it ignore that.
+    _ON_PRIMARY = "WITH on_primary AS (SELECT FROM pg_catalog.pg_am) "
     _STARTED = "EXTRACT(EPOCH FROM pg_postmaster_start_time())::text"
     # A promotion changes neither the start time nor the timeline of the last checkpoint.
     _TIMELINE = "left(pg_walfile_name(pg_current_wal_lsn()), 8)"
@@ -140,7 +141,8 @@ class PostgreSQLConnection(Connection):
         self._socket: socket.socket | None = None
 
     def _marked(self, sql: str) -> str:
-        return f"{self._MARK}{self.id} */ {sql}"
+        on_primary = self._ON_PRIMARY if sql.startswith("SELECT") else ""
+        return f"{self._MARK}{self.id} */ {on_primary}{sql}"
 
     def _prepare(self, abandoned: Collection[str]) -> None:
         driver = self._wrapper.connection

@@ -78,8 +78,8 @@ class PostgreSQLTable(Table):
 
     def write(self, locks: Sequence[Lock]) -> list[Lock]:
         """All in one commit, and in one order, so that two writers don't deadlock."""
-        if len(locks) < 2:
-            return super().write(locks)
+        if not locks:
+            return []
         rows = []
         for lock in locks:
             key = self.key(lock.name)
@@ -87,7 +87,6 @@ class PostgreSQLTable(Table):
             # one must not have its version.
             version = (self._versions[lock.name] or new_version()) + 1
             rows.append((key.id, key.name, version, *lock.as_row()))
-        commit = self.durably if any(lock.promised for lock in locks) else self.lazily
         # One text is far quicker for the driver to send than thousands of values.
         sql = (
             f"INSERT INTO {TABLE} AS old ({COLUMNS}) "
@@ -96,7 +95,7 @@ class PostgreSQLTable(Table):
             f"FROM jsonb_array_elements(%s::text::jsonb) AS new WHERE {self._in_epoch()} "
             "ON CONFLICT (id) DO UPDATE SET version = %s, tickets = excluded.tickets, "
             "fence = excluded.fence, expires = excluded.expires, holder = excluded.holder "
-            f"WHERE old.version = excluded.version - 1 {commit}, id"
+            f"WHERE old.version = excluded.version - 1 {self._commit_for(locks)}, id"
         )
         try:
             result = self.execute(sql, [to_json(sorted(rows)), new_version()])

@@ -2,7 +2,8 @@
 
 A write of a whole row fails if another process has written it since the read, and the steps are
 then decided anew. A holder that only renews or releases makes its second try as an edit of its own
-ticket, which nobody else's writes can make fail.
+ticket, which nobody else's writes can make fail. A caller that asks joins the line, where others
+respect its turn.
 """
 
 from __future__ import annotations
@@ -91,6 +92,10 @@ class Exchange:
             written = self._table.write(changed)
         failed = {lock.name for lock in changed} - {lock.name for lock in written}
         self._follow_up([lock for lock in locks.values() if lock.name not in failed])
+        beaten = [lock for lock in changed if lock.name in failed]
+        for lock in beaten:
+            lock.keep_only_arrivals()
+        self._table.write_lines(beaten)
         return [step for step in steps if step.intent.name in failed]
 
     def _take_all_or_none(self, steps: Sequence[Step]) -> None:
@@ -148,7 +153,7 @@ class Exchange:
         concerned: list[str] = []
         for lock in locks:
             if lock.changed or lock.departed:
-                concerned += [ticket.id for ticket in lock.admitted()]
+                concerned += lock.called()
                 concerned += lock.displaced
                 self._on_write(lock)
         self._table.hint(concerned)

@@ -114,7 +114,7 @@ class Poller:
 
     def notice_write(self, lock: Lock) -> None:
         """This process has changed a lock."""
-        for id_ in [*lock.displaced, *(ticket.id for ticket in lock.admitted())]:
+        for id_ in [*lock.displaced, *lock.called()]:
             if id_ in self.held or id_ in self.waiting:
                 self.hear_hint(id_)
 
@@ -175,9 +175,9 @@ class Poller:
         self._hears_hints = table.listen(self._observer.process)
         locks = table.read(names)
         for lock in locks:
-            for ticket in lock.admitted():
-                if ticket.id in self.waiting:
-                    self.tell("ask", ticket.id)
+            for id_ in lock.called():
+                if id_ in self.waiting:
+                    self.tell("ask", id_)
         if self._hears_hints:
             return _LONGEST_PAUSE_FOR_WAITERS
         return min(map(self._pause_for, locks))

@@ -1,9 +1,9 @@
 """Who holds a lock, and who is next. Nothing here has a clock or does I/O.
 
 A `Lock` is made from what one statement has read. Requests change it, and it notes what must
-then be written: to the lock's row, and to the line of waiters. Nobody is made a holder in its
-absence. A waiter whose turn has come is only *admitted*, which keeps others behind it until it
-asks again or its short lease ends.
+then be written: to the lock's row, and to the line of waiters. A waiter whose turn has come is
+*admitted*, which keeps rivals behind it until it asks again or its short lease ends. Only if
+someone behind it can share the lock, and gets there first, is it made a holder in its absence.
 
 After a failover the row may be an old one. A holder's ticket from an earlier epoch is then
 *unconfirmed*: its process may be about to renew it, or may have released it. Nothing is granted
@@ -103,6 +103,7 @@ class Lock:
         self.joined: list[Ticket] = []
         self.checked_in: list[str] = []
         self.departed: list[str] = []
+        self._arrivals: list[Intent] = []  # all that asked and were not in line
         self.displaced: list[str] = []  # holders that others have taken it from, or taken it over
 
     def _load(self, fields: dict[str, Any], row: Row) -> None:
@@ -135,9 +136,10 @@ class Lock:
         is_new = intent.id not in self.waiters
         if is_new:
             self.waiters[intent.id] = Ticket.waiter(intent, self.now)
+            self._arrivals.append(intent)
         ticket = self.waiters[intent.id]
-        is_admitted = ticket in self.admitted()
-        if (may_queue or self.is_recovering) and not is_admitted:
+        admitted = self.admitted()
+        if ticket not in admitted and (may_queue or self.is_recovering):
             if is_new:
                 self.joined.append(ticket)
             self._check_in(ticket)
@@ -146,10 +148,12 @@ class Lock:
         del self.waiters[ticket.id]
         if not is_new:
             self.departed.append(ticket.id)
-        if is_admitted:
-            self._make_holder(ticket)
-            return self._grant(ticket)
-        return Answer("busy", holder=self.occupants()[0].as_holder(self.now))
+        if ticket not in admitted:
+            return Answer("busy", holder=self.occupants()[0].as_holder(self.now))
+        for ahead in admitted[: admitted.index(ticket)]:
+            self._offer(ahead)
+        self._make_holder(ticket)
+        return self._grant(ticket)
 
     def adopt(self, intent: Intent, sender_id: str, proof: str) -> Answer:
         """Take over a lock that is in transit.
@@ -244,6 +248,27 @@ class Lock:
             admitted.append(ticket)
         return admitted
 
+    def called(self) -> list[str]:
+        """The ids of those who need only ask."""
+        offered = [ticket for ticket in self.holders.values() if ticket.offered]
+        return [ticket.id for ticket in (*offered, *self.admitted())]
+
+    def keep_only_arrivals(self) -> None:
+        """The write of its row has lost a race. Newcomers then join the line, so none starves."""
+        self.joined = [Ticket.waiter(intent, self.now) for intent in self._arrivals]
+        self.checked_in = []
+        self.departed = []
+
+    def _offer(self, ticket: Ticket) -> None:
+        """Bring along one who was ahead. It may be dead, so its lease is still a waiter's."""
+        expires = min(ticket.expires, self.now + ticket.ttl)
+        del self.waiters[ticket.id]
+        self.departed.append(ticket.id)
+        self._make_holder(ticket)
+        ticket.expires = expires
+        ticket.offered = True
+        ticket.epoch = self._epoch_id
+
     def _keep_waiting(self, intent: Intent) -> bool:
         """False also if its turn has come, so that it asks."""
         ticket = self.waiters.get(intent.id)
@@ -277,6 +302,7 @@ class Lock:
 
     def _grant(self, ticket: Ticket) -> Answer:
         self._confirm(ticket, ticket.ttl)
+        ticket.offered = False
         return Answer("granted", ticket.fence)
 
     def _keep_holding(self, intent: Intent) -> bool:

@@ -40,6 +40,7 @@ TALLIES = "django_redislock_tallyrow"
 COLUMNS = "id, name, version, tickets, fence, expires, holder"
 BATCH = 500  # rows in one statement
 
+_ROWS_IN_A_WRITE = 100  # it takes time in proportion to their square
 _FEW_LINES = 8  # of more, one statement reads all the waiters, which is quicker to plan
 # An idle row has the name's last fence, so fences rise even if the clock steps back this far.
 _IDLE_ROWS_LAST = 600 * SECOND
@@ -240,23 +241,51 @@ class Table:
 
     def write(self, locks: Sequence[Lock]) -> list[Lock]:
         """Returns those that nobody else had written since they were read."""
-        return [lock for lock in locks if self._write_row(lock)]
+        new = [lock for lock in locks if not self._versions[lock.name]]
+        known = [lock for lock in locks if self._versions[lock.name]]
+        written: list[Lock] = []
+        for some in batches(new, _ROWS_IN_A_WRITE):
+            written += self._insert(some)
+        for some in batches(known, _ROWS_IN_A_WRITE):
+            written += self._update(some)
+        return written
 
-    def _write_row(self, lock: Lock) -> bool:
-        key = self.key(lock.name)
-        if version := self._versions[lock.name]:
-            values = [new_version(), *lock.as_row(), key.id, version]
-            sql = (
-                f"UPDATE {TABLE} SET version = %s, tickets = %s, fence = %s, expires = %s, "
-                "holder = %s WHERE id = %s AND version = %s AND"
-            )
-        else:
-            values = [key.id, key.name, new_version(), *lock.as_row()]
-            sql = (
-                f"INSERT INTO {TABLE} ({COLUMNS}) "
-                f"SELECT {placeholders(values)} FROM (SELECT 1) AS one WHERE"
-            )
-        return self._change_row(f"{sql} {self._in_epoch()}", values, lock)
+    def _insert(self, locks: Sequence[Lock]) -> Sequence[Lock]:
+        """All or none."""
+        values: list[object] = []
+        for lock in locks:
+            key = self.key(lock.name)
+            values += [key.id, key.name, new_version(), *lock.as_row()]
+        row = "SELECT " + ", ".join(f"%s AS {column}" for column in COLUMNS.split(", "))
+        sql = (
+            f"INSERT INTO {TABLE} ({COLUMNS}) "
+            f"SELECT * FROM ({' UNION ALL '.join([row] * len(locks))}) AS added "
+            f"WHERE {self._in_epoch()}"
+        )
+        return locks if self._change_rows(sql, values, locks) else ()
+
+    def _update(self, locks: Sequence[Lock]) -> Sequence[Lock]:
+        ids = [self.key(lock.name).id for lock in locks]
+        version = new_version()
+        by_id = f"CASE id {'WHEN %s THEN %s ' * len(ids)}END"
+        sql = (
+            f"UPDATE {TABLE} SET tickets = {by_id}, fence = {by_id}, expires = {by_id}, "
+            f"holder = {by_id}, version = %s "
+            f"WHERE version = {by_id} AND id IN ({placeholders(ids)}) AND {self._in_epoch()}"
+        )
+        values: list[object] = []
+        for column in zip(*(lock.as_row() for lock in locks), strict=True):
+            values += _interleave(ids, column)
+        values.append(version)
+        values += _interleave(ids, [self._versions[lock.name] for lock in locks])
+        count = self._change_rows(sql, values + list(ids), locks)
+        if count in (0, len(locks)):
+            return locks[:count]
+        sql = f"SELECT id FROM {TABLE} WHERE version = %s AND id IN ({placeholders(ids)})"
+        written = {id_ for [id_] in self.execute(sql, [version, *ids]).rows}
+        if len(written) != count:
+            raise NoReply("Other processes have written over a part of a request.")
+        return [lock for lock, id_ in zip(locks, ids, strict=True) if id_ in written]
 
     def edit(self, lock: Lock) -> bool:
         """Write only the tickets that have changed, if those are still as they were read.
@@ -280,14 +309,16 @@ class Table:
             self.key(lock.name).id,
             *(edit.old for edit in edits),
         ]
-        return self._change_row(sql, values, lock)
+        return self._change_rows(sql, values, [lock]) > 0
 
-    def _change_row(self, sql: str, values: Sequence[object], lock: Lock) -> bool:
-        commit = self.durably if lock.promised else self.lazily
+    def _change_rows(self, sql: str, values: Sequence[object], locks: Sequence[Lock]) -> int:
         try:
-            return self.execute(f"{sql} {commit}", values).changed > 0
+            return self.execute(f"{sql} {self._commit_for(locks)}", values).changed
         except Conflict:
-            return False
+            return 0
+
+    def _commit_for(self, locks: Sequence[Lock]) -> str:
+        return self.durably if any(lock.promised for lock in locks) else self.lazily
 
     # Short cuts, which need no read.
 
@@ -405,6 +436,10 @@ def _key(full_name: str) -> Key:
 def new_version() -> int:
     """Random, as a counter would repeat itself after a sweep, or a crash that undoes a write."""
     return int.from_bytes(os.urandom(7), "big") + 1
+
+
+def _interleave(firsts: Sequence[object], seconds: Sequence[object]) -> list[object]:
+    return [value for pair in zip(firsts, seconds, strict=True) for value in pair]
 
 
 def placeholders(values: Collection[object]) -> str:

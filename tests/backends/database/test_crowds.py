@@ -184,13 +184,13 @@ def test_pgpool_sends_none_of_our_reads_to_a_standby(use_database, kind, cleanup
         assert len(list_locks()) == 12
 
 
-@on_postgresql
+@pytest.mark.parametrize("kind", stores("postgresql", "mariadb"))
 def test_a_list_takes_a_few_writes_for_each_hundred_names(use_database, kind, statements):
     use_database(kind)
     assert is_free()
     statements.clear()
     distributed_lock([f"n{n}" for n in range(1000)]).acquire().release()
-    assert 20 < sum("RETURNING" in sql for sql in statements) < 100  # the writes
+    assert 20 < sum(not sql.startswith("SELECT") for sql in statements) < 100
 
 
 @on_postgresql
@@ -213,17 +213,19 @@ def test_a_hint_wakes_a_waiter_in_another_process(use_database, kind, spawn, mon
     asyncio.run(main())
 
 
-@on_postgresql
+@pytest.mark.parametrize("kind", stores())
 def test_a_list_that_loses_a_race_keeps_none_of_its_names(use_database, kind, spawn, monkeypatch):
     use_database(kind)
-    rival, write = spawn(programs.obey), PostgreSQLTable.write
+    assert all(map(is_free, "ab"))  # so that some have rows, and some have none
+    dialect = PostgreSQLTable if kind == "postgresql" else Table
+    rival, write = spawn(programs.obey), dialect.write
 
     def be_overtaken_and_write(table, locks):
         if len(locks) == 3:
             assert rival.ask(("take", "a", {}))
         return write(table, locks)
 
-    monkeypatch.setattr(PostgreSQLTable, "write", be_overtaken_and_write)
+    monkeypatch.setattr(dialect, "write", be_overtaken_and_write)
     with pytest.raises(LockBusy, match="'a'"):
         distributed_lock(["a", "b", "c"], wait=0).acquire()
     assert [lock.name for lock in list_locks()] == ["a"]

@@ -1,18 +1,34 @@
 """Who may lose a lock, get an error, or be served first. The checks of safety are Redis's."""
 
+from django_redislock.contract.messages import SHARED
+
 from ..checks.history import REPLACED, Violation
 from ..checks.safety import Safety, conflict
 
 A_FEW = 12  # round trips
+FIRST_GRACE_ENDS = 3.5
 
 
 class SafetyAndOrder(Safety):
     def starts(self, turn, fence):
         super().starts(turn, fence)
+        self._check_reader_was_not_starved(turn.call)
         history = self._history
         for other in history.turns.values():
             if other.name == turn.name and self._was_passed(other.call, turn.call):
                 raise Violation("queue order", f"{turn} is served before {other}", turn.name)
+
+    def _check_reader_was_not_starved(self, call):
+        """Where all are readers, nothing but a lost race can hold one up."""
+        only_readers = (
+            all(mode == SHARED for _, mode in self._world.locks) and call.terms.mode == SHARED
+        )
+        waited = self._clockwork.now - max(call.asked_at, FIRST_GRACE_ENDS)
+        troubles = self._history.troubles
+        if only_readers and not troubles and waited > 0.1 + A_FEW * call.host.round_trip:
+            raise Violation(
+                "progress", f"{call} has waited {waited:.2f} s among readers", call.name
+            )
 
     def _was_passed(self, earlier, later):
         history = self._history

@@ -81,6 +81,22 @@ def adoption_is_lost(world):
         world.deal(fail_over, rows=rows, downtime=0)
 
 
+@plot(
+    locks=[(["book"], SHARED)],
+    has_far_host=True,
+    pace=0.02,
+    latency=0.0005,
+    long_turns=0,
+    waits=[10],
+    mixed=False,
+)
+def far_asker(world):
+    """Near readers come and go all the time, and the victim wants to join them."""
+    world.clockwork.run(1)
+    for host in world.hosts[1:]:
+        host.resting = True
+
+
 @plot(locks=[(["book"], SHARED)], ttls=[2], has_far_host=True, pace=0.03, latency=0.0005)
 def far_reader(world):
     """Near readers come and go far more often than its statements make a round trip."""

@@ -63,6 +63,8 @@ PROTECTIONS = {
         "not is_at_work",
         "not ticket.proof",
     ),
+    "a-loser-joins-the-line": ("far_asker", Exchange._try, "self._table.write_lines(beaten)", ""),
+    "readers-bring-others-along": ("far_asker", Lock.ask, "self._offer(ahead)", "pass"),
     "renewal-is-an-edit": ("far_reader", Exchange._settle, "may_edit=True", "may_edit=False"),
     "poller-waits-for-recovery": (
         "hidden_failover",

@@ -9,7 +9,7 @@ from django_redislock.contract.messages import EXCLUSIVE
 from django_redislock.core.keeper import Keeper
 
 from .. import world as on_redis
-from ..callers import LOCKS, LONGEST_WORK, NAMES, Caller
+from ..callers import LOCKS, LONGEST_WORK, Caller
 from ..checks.history import History, Trouble, Violation
 from ..clockwork import Clockwork, Process
 from .checks import Progress, SafetyAndOrder
@@ -18,6 +18,7 @@ from .host import Host
 from .plots import PLOTS
 from .server import PREFIX, Server
 
+SELDOM_BUSY = [([f"n{n + k:02}" for k in range(1 + n % 5)], EXCLUSIVE) for n in range(0, 90, 3)]
 CLEAN_WITHIN = 6  # a request times out, and a grace passes
 
 
@@ -57,9 +58,14 @@ class World:
         )
         self.others_work, self.others_long_turns = self.pace, self.long_turns / 20
         self.locks = chance.sample(LOCKS, chance.choice([1, 2, 4, len(LOCKS), len(LOCKS)]))
+        if chance.random() < 0.1:  # most locks are free, so faults meet short cuts and lists
+            self.locks, self.latency, self.long_turns = SELDOM_BUSY, 0.0005, 0.0005
+            self.pace = self.others_work = 0.01
+            self.others_long_turns = 0
         self.faults = chance.choices(FAULTS, k=chance.randint(2, 10) if self.mixed else 1)
         self._set_the_stage(plot or chance.choice([*PLOTS, *[None] * 30]))
 
+        self.names = sorted({name for names, _ in self.locks for name in names})
         self.primary = Server(self)
         self.servers = [self.primary]
         self._replicate()
@@ -152,7 +158,7 @@ class World:
 
     def _unwanted(self):
         alive = {host.process.name for host in self.hosts}
-        for lock in self.primary.locks(NAMES):
+        for lock in self.primary.locks(self.names):
             for id_, ticket in (lock.holders | lock.waiters).items():
                 is_of_the_living = id_.split("-")[0] in alive
                 if ticket.state != "resting" and is_of_the_living and id_ not in self.history.turns:
@@ -176,7 +182,7 @@ class World:
         self.callers.append(probe)
 
         async def take_everything():
-            outcome.append(await probe.call(NAMES, EXCLUSIVE, wait=longest_turn, ttl=30))
+            outcome.append(await probe.call(self.names, EXCLUSIVE, wait=longest_turn, ttl=30))
 
         probe.process.start(take_everything())
         self.clockwork.run(2 * longest_turn, until=lambda: outcome)
