@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import collections
+import sys
 import threading
 
 from ..core import callers
@@ -76,6 +77,8 @@ def end_in_orm_thread(
 
 def abandon(state: LeaseState, in_its_thread: bool = False, with_its_block: bool = False) -> None:
     """For the garbage collector, and after an exception has interrupted the usual end."""
+    if sys.is_finalizing():  # `_at_exit` has seen to it, and starting a thread could hang
+        return
     transactions = transactions_in_this_thread() if in_its_thread else ()
     release = state.end(ABANDONED, BLOCKING, transactions, with_its_block)
     threads.call_soon(lambda: run_blocking(release))
