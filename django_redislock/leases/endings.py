@@ -64,12 +64,20 @@ def end_in_orm_thread(
 ) -> asyncio.Task[bool]:
     """ORM work outlives a cancelled caller. Its thread runs one call at a time, so this follows."""
 
+    async def end() -> bool:
+        try:
+            return await ASYNC.call_in_orm_thread(end_here, state, ending, with_its_block)
+        except RuntimeError:
+            if state.rows or not state.running:
+                raise
+        return await end_on_loop(state, ending)  # that thread can't start, so it has no work left
+
     def make_sure(task: asyncio.Task[bool]) -> None:
         _tasks.discard(task)
         if task.cancelled() or task.exception():  # the loop or the thread has shut down
             threads.call_soon(lambda: end_here(state, ending))
 
-    task = asyncio.create_task(ASYNC.call_in_orm_thread(end_here, state, ending, with_its_block))
+    task = asyncio.create_task(end())
     _tasks.add(task)
     task.add_done_callback(make_sure)
     return task

@@ -281,7 +281,11 @@ def run_alone(function, **databases):
     program = f"import django; django.setup(); from {__name__} import *; {function.__name__}()"
     environment = program_environment(INSTALLED_APPS=[], DATABASES=databases)
     ended = subprocess.run(
-        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=100
+        [sys.executable, "-c", program],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=100,
     )
     assert ended.returncode == 0, ended.stderr
     return int(ended.stdout)
