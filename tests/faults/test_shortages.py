@@ -1,6 +1,7 @@
 """A healthy holder keeps its lock, though its process lacks threads, connections or time."""
 
 import asyncio
+import contextlib
 import logging.handlers
 import signal
 import threading
@@ -59,6 +60,23 @@ def test_a_holder_needs_no_new_thread(server, spawn):
     holder.recv()
     wait_until_held_for(SHORT_TTL + 0.5)
     assert holder.ask() == []
+    assert is_free()
+
+
+def fail_on_a_loop_without_threads(parent):
+    async def main():
+        with pytest.raises(ValueError, match="its own"), contextlib.ExitStack() as stack:
+            async with distributed_lock("a"):
+                stack.enter_context(no_new_threads())
+                raise ValueError("its own")
+        parent.send("failed")
+        parent.recv()
+
+    asyncio.run(main())
+
+
+def test_async_work_that_fails_needs_no_new_thread_to_free_its_lock(server, spawn):
+    assert spawn(fail_on_a_loop_without_threads).recv() == "failed"
     assert is_free()
 
 
