@@ -116,7 +116,9 @@ class TestOnAnyBackend:
 
 def test_a_token_of_many_names_is_compressed(redislock):
     names = [f"a-long-name-of-an-order:{n}" for n in range(50)]
-    assert len(distributed_lock(names).acquire().hand_over(within=60)) < len("".join(names))
+    token = distributed_lock(names).acquire().hand_over(within=60)
+    content = handover.read_token(token)
+    assert len(token) < len("".join([*content.names, *content.ids])) / 2
 
 
 def test_a_token_keeps_its_namespace():
