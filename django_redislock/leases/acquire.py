@@ -25,6 +25,7 @@ from ..orm.transaction import FAILED, anything_is_kept
 from .busy import SecondChance
 from .coverage import cover_without_scope
 from .endings import abandon
+from .fence_rows import enter_fence_table
 from .handover import HandOver
 from .lease import Lease
 from .options import Options
@@ -32,7 +33,6 @@ from .reentry import Surroundings, take_back_hand_over
 from .runners import awaiting_task, current_runner
 from .scope import Scope, innermost
 from .state import LeaseState
-from .table import enter_table
 
 logger = logging.getLogger("django_redislock")
 
@@ -63,7 +63,10 @@ class LeaseRequest:
         has_namespace: bool = False,
         source: HandOver | None = None,
     ) -> None:
-        """`wait` is None for the alias's default. `source` is a hand-over that is to be resumed."""
+        """`wait` is None for the alias's default. `source` is a hand-over that is to be resumed.
+
+        `key` is what metrics group the lock by: its template, or the function that takes it.
+        """
         backend = get_backend(options.using)
         self._keeper = keeper_of(backend)
         self._names = names
@@ -72,13 +75,13 @@ class LeaseRequest:
         self._source = source
         self._wait = backend.config.wait if wait is None else wait
         self._terms = Terms(
-            options.mode,
-            options.ttl or backend.config.ttl,
-            label,
-            options.max_hold,
-            options.stuck_after,
-            key,
-            options.on_busy == "skip",
+            mode=options.mode,
+            ttl=options.ttl or backend.config.ttl,
+            label=label,
+            max_hold=options.max_hold,
+            stuck_after=options.stuck_after,
+            key=key,
+            skips=options.on_busy == "skip",
         )
 
     async def acquire(self, port: Port, scope: Scope | None = None) -> Lease:
@@ -122,13 +125,14 @@ class LeaseRequest:
         source = self._source
         around = None
         held: Mapping[str, Hold] = {}
+        # Usually nothing is held: the caller is in no scope, and no transaction keeps a lock.
         if source and anything_is_kept():
             held = await port.call_in_orm_thread(
                 take_back_hand_over, keeper, self._names, source.proof
             )
         elif not source and (innermost.get() or anything_is_kept()):
             around = Surroundings(keeper, self._names, self._terms.mode)
-            held = await around.find_holds(bool(scope), self._give_up_at, port)
+            held = await around.find_holds(self._give_up_at, port, is_scope=bool(scope))
 
         # Sync code that a task awaits holds that task up, and with it the locks of its scopes.
         runner = awaiting_task() if around else None
@@ -169,7 +173,7 @@ class LeaseRequest:
         return None
 
     async def _admit(self, state: LeaseState, new: Sequence[Hold], port: Port) -> bool:
-        """The steps between the grant and the work. False if our table remembers a `min_hold`."""
+        """The steps from the grant to the work. False if the fence table remembers a `min_hold`."""
         options = self._options
         # One new grant is sure. Of several, or of those that were held, any may be in doubt by now.
         is_one_new_grant = len(state.holds) == len(new) == 1
@@ -177,7 +181,7 @@ class LeaseRequest:
             await state.confirm(port)
             state.raise_if_lost()
         may_need_table = options.fenced or options.min_hold
-        if may_need_table and not await enter_table(state, port):
+        if may_need_table and not await enter_fence_table(state, port):
             return False
         anyone_listens = signals.lock_acquired.receivers or logger.isEnabledFor(logging.DEBUG)
         for hold in new:
@@ -245,6 +249,6 @@ async def give_back(state: LeaseState, scope: Scope | None, port: Port) -> None:
 
 async def withdraw(scope: Scope, port: Port) -> None:
     """Close a scope that has just been opened, and whose work is not going to run."""
-    scope.close()
+    scope.close_keeping_lease()
     if scope.state:
         await give_back(scope.state, scope, port)

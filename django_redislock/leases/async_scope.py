@@ -51,7 +51,7 @@ class AsyncScope(Scope):
         # A blocked caller may be occupying the ORM's thread, so the release must not queue there.
         may_have_orm_work = self._tracer.finds_work() and not self.blocked_callers
         if can_end_on_loop(state, ending) and not may_have_orm_work:
-            self.unlink()
+            self.mark_ended()
             lost = await end_on_loop(state, ending)
             self.state = None
         else:
@@ -66,14 +66,14 @@ class AsyncScope(Scope):
                 self._canceller.detach()
             self.state = None
             abandon(state)
-            self.unlink()
+            self.mark_ended()
 
     def _end_in_orm_thread(self, state: LeaseState, ending: Ending) -> asyncio.Task[bool]:
         def close(task: object) -> None:
-            self.unlink()
+            self.mark_ended()
             self.state = None
 
-        task = end_in_orm_thread(state, ending, self.took_its_lease)
+        task = end_in_orm_thread(state, ending, self.began_in_block)
         self._is_ending = True
         task.add_done_callback(close)
         return task

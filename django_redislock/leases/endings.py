@@ -37,13 +37,13 @@ _LEASE_AFTER_EXIT = 3.0
 _tasks: set[asyncio.Task[bool]] = set()  # the event loop keeps only weak references
 
 
-def end_here(state: LeaseState, ending: Ending, with_its_block: bool = False) -> bool:
+def end_here(state: LeaseState, ending: Ending, began_in_block: bool = False) -> bool:
     """Returns whether there is a loss to raise."""
     if ending is FAILED and collector_has_interrupted_us():  # it could wait for what it interrupts
-        abandon(state, in_its_thread=True, with_its_block=with_its_block)
+        abandon(state, in_its_thread=True, began_in_block=began_in_block)
         return False
     transactions = transactions_in_this_thread()
-    return run_blocking(state.end(ending, BLOCKING, transactions, with_its_block))
+    return run_blocking(state.end(ending, BLOCKING, transactions, began_in_block))
 
 
 def can_end_on_loop(state: LeaseState, ending: Ending) -> bool:
@@ -60,13 +60,13 @@ async def end_on_loop(state: LeaseState, ending: Ending) -> bool:
 
 
 def end_in_orm_thread(
-    state: LeaseState, ending: Ending, with_its_block: bool = False
+    state: LeaseState, ending: Ending, began_in_block: bool = False
 ) -> asyncio.Task[bool]:
     """ORM work outlives a cancelled caller. Its thread runs one call at a time, so this follows."""
 
     async def end() -> bool:
         try:
-            return await ASYNC.call_in_orm_thread(end_here, state, ending, with_its_block)
+            return await ASYNC.call_in_orm_thread(end_here, state, ending, began_in_block)
         except RuntimeError:
             if state.rows or not state.running:
                 raise
@@ -83,12 +83,14 @@ def end_in_orm_thread(
     return task
 
 
-def abandon(state: LeaseState, in_its_thread: bool = False, with_its_block: bool = False) -> None:
+def abandon(
+    state: LeaseState, *, in_its_thread: bool = False, began_in_block: bool = False
+) -> None:
     """For the garbage collector, and after an exception has interrupted the usual end."""
     if sys.is_finalizing():  # `_at_exit` has seen to it, and starting a thread could hang
         return
     transactions = transactions_in_this_thread() if in_its_thread else ()
-    release = state.end(ABANDONED, BLOCKING, transactions, with_its_block)
+    release = state.end(ABANDONED, BLOCKING, transactions, began_in_block)
     threads.call_soon(lambda: run_blocking(release))
 
 

@@ -147,7 +147,7 @@ class Lease(ContextManager["Lease"]):
             scope.state = state.reenter()
         else:
             scope.state = state
-            scope.took_its_lease = False
+            scope.began_in_block = False
             state.bind_to_scope()
             for hold in state.holds:  # it may have been passed to another thread
                 hold.runner = scope.runner

@@ -41,7 +41,7 @@ class Surroundings:
         self._in_the_way: list[Scope] = []  # they enclose the caller, which may not re-enter them
         self.takes_again = False  # what its transaction has been keeping
 
-    async def find_holds(self, is_scope: bool, give_up_at: float, port: Port) -> dict[str, Hold]:
+    async def find_holds(self, give_up_at: float, port: Port, *, is_scope: bool) -> dict[str, Hold]:
         """Those that the caller may share. Call `take()` next, before anything else is awaited."""
         held: dict[str, Hold] = {}
         if kept_in_any_thread(self._keeper, self._names):

@@ -36,6 +36,7 @@ class Scope:
         "_has_stepped_out",
         "_names",
         "_opened_with",
+        "began_in_block",
         "inner_by_name",
         "is_open",
         "lease",
@@ -44,7 +45,6 @@ class Scope:
         "root",
         "runner",
         "state",
-        "took_its_lease",
         "watch",
     )
 
@@ -52,7 +52,7 @@ class Scope:
         self.state: LeaseState | None = None  # what it has yet to end
         self.lease: Any = None  # what the user sees of it, for as long as it may cover work
         self.is_open = False
-        self.took_its_lease = True  # else `with lease:` has brought one that began earlier
+        self.began_in_block = True  # false if `with lease:` has brought one that began earlier
         self.outer: Scope | None = None
         self.runner = current_runner()
         self._opened_with: LeaseState | None = None
@@ -95,7 +95,7 @@ class Scope:
     def _join_chain(self) -> None:
         outer = self.enclosing()
         if outer and outer.is_open and outer.runner is self.runner:
-            outer.enclosing()
+            outer._drop_spent_outers()
             self.root = outer.root or outer
             self._names = self.lease.names
             for name in self._names:
@@ -103,21 +103,22 @@ class Scope:
             return
         # Tasks that start each other inside their locks would else make an endless chain.
         while outer:
-            outer = outer.enclosing()
+            outer._drop_spent_outers()
+            outer = outer.outer
 
     def exit(self, ending: Ending) -> None:
         self.step_out()
-        self.unlink()
+        self.mark_ended()
         if state := self.state:
-            lost = end_here(state, ending, self.took_its_lease)
+            lost = end_here(state, ending, self.began_in_block)
             self.state = None
             if lost:
                 raise state.loss()
 
-    def close(self) -> None:
+    def close_keeping_lease(self) -> None:
         """Stop being open, and leave the lease as it is."""
         self.step_out()
-        self.unlink()
+        self.mark_ended()
 
     def step_out(self) -> None:
         """Leave this context's chain. The work that it has started is still inside it."""
@@ -132,7 +133,7 @@ class Scope:
             scope.outer = self.outer  # it ends out of order, as a block in a generator can
         self._has_stepped_out = self.runner is current_runner()
 
-    def unlink(self) -> None:
+    def mark_ended(self) -> None:
         """Count as ended in every context. It changes no context, so any thread may call it."""
         if not self.is_open:
             return
@@ -155,8 +156,9 @@ class Scope:
         state = self.state
         self.state = None
         if state:
-            abandon(state, self.runner is current_runner(), self.took_its_lease)
-            self.unlink()
+            in_its_thread = self.runner is current_runner()
+            abandon(state, in_its_thread=in_its_thread, began_in_block=self.began_in_block)
+            self.mark_ended()
 
     # What it covers.
 
@@ -171,12 +173,15 @@ class Scope:
         return None
 
     def enclosing(self) -> Scope | None:
-        """The next scope outwards that may still cover work. It lets go of those in between."""
+        """The next scope outwards that may still cover work."""
+        self._drop_spent_outers()
+        return self.outer
+
+    def _drop_spent_outers(self) -> None:
         outer = self.outer
         while outer and not outer.is_open and (outer._is_spent() or self._has_retaken(outer)):
             outer = outer.outer
             self.outer = outer
-        return outer
 
     def _is_spent(self) -> bool:
         """Of a scope that has ended: whether it will never cover work again."""

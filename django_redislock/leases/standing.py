@@ -116,7 +116,7 @@ class Standing:
             for hold in self.holds:
                 await callers.confirm(self.keeper, hold.ticket, port)
 
-    def allow_write(self) -> bool:
+    def wait_if_in_doubt(self) -> bool:
         """Wait while it is in doubt, and say whether it was. Raises `LockLost` if it is lost."""
         # A forked child can't learn what became of the lease.
         if self.sure or self.options.on_lost == "log" or self.is_inherited:
@@ -142,7 +142,7 @@ class Standing:
         self._lost = True
 
     def overtaken(self) -> LockLost:
-        """Our table has shown a later holder. Returns the error to raise."""
+        """Our fence table has shown a later holder. Returns the error to raise."""
         self._lost = True
         self.keeper.lose([hold.ticket for hold in self.holds])
         return LockLost(

@@ -56,8 +56,8 @@ class LeaseState(Standing):
         "_by_name",
         "_ending",
         "_hand_over",
-        "_transactions",
-        "_waits_for_verdict",
+        "_is_patient",
+        "_kept_by",
         "_was_finishing",
         "commit_fence",
         "has_scope",
@@ -72,11 +72,11 @@ class LeaseState(Standing):
         self._ending = Once()  # several threads may try
         self.has_scope = False  # a scope is going to end it
         self.min_hold = options.min_hold  # counted from the grant, and 0 once the work has failed
-        self.rows: LeaseRows | None = None  # in our table
+        self.rows: LeaseRows | None = None  # in our fence table
         self.commit_fence: CommitFence | None = None  # the same, if they fence its commits
         self._hand_over: _HandOver | None = None
-        self._transactions: Sequence[Transaction] = ()
-        self._waits_for_verdict = True
+        self._kept_by: Sequence[Transaction] = ()
+        self._is_patient = True  # if it ends in doubt, it waits for the backend's verdict
         self._was_finishing: Sequence[Ticket] = ()  # until this lease took them again
         self._by_name: dict[str, Hold] | None = None
         _leases.add(weakref.ref(self, _leases.discard))
@@ -84,7 +84,7 @@ class LeaseState(Standing):
     @property
     def is_kept(self) -> bool:
         """Whether its work has ended, and a transaction still needs its names."""
-        return bool(self._transactions)
+        return bool(self._kept_by)
 
     def hold_named(self, name: str) -> Hold | None:
         """Only while it is running."""
@@ -157,7 +157,7 @@ class LeaseState(Standing):
 
     def hurry(self) -> None:
         """If it ends in doubt, count it as lost rather than sit an outage out."""
-        self._waits_for_verdict = False
+        self._is_patient = False
 
     # The end of its work.
 
@@ -166,14 +166,15 @@ class LeaseState(Standing):
         ending: Ending,
         port: Port,
         transactions: Sequence[Transaction] = (),
-        with_its_block: bool = False,
+        began_in_block: bool = False,
     ) -> Coroutine[Any, Any, bool]:
-        """The one way to end a lease. This call never blocks, and the result does the I/O.
+        """The one way to end a lease. It decides at once, and never blocks.
 
-        That gives True if there is a loss to raise. Only the first call decides anything, but
-        a later one that abandons the lease finishes a release that was interrupted.
+        It returns a coroutine that does the I/O, and that gives True if the caller must raise
+        `LockLost`. Only the first call decides anything, but a later one that abandons the lease
+        finishes a release that was interrupted.
 
-        `transactions` are the caller's open ones. `with_its_block` says that the lease began
+        `transactions` are the caller's open ones. `began_in_block` says that the lease began
         inside all their savepoints, so that rolling back to any of those undoes all its work.
         """
         self.running = False
@@ -181,44 +182,43 @@ class LeaseState(Standing):
         if self.is_over or self.is_inherited:
             return _no_loss()
         if is_first:
-            self._decide(ending, transactions, with_its_block)
+            self._decide(ending, transactions, began_in_block)
         elif ending is not ABANDONED:
             return _no_loss()
         return self._settle(ending, port, () if ending is ABANDONED else transactions)
 
     def _decide(
-        self, ending: Ending, transactions: Sequence[Transaction], with_its_block: bool
+        self, ending: Ending, transactions: Sequence[Transaction], began_in_block: bool
     ) -> None:
         if self.min_hold and (ending is not SUCCEEDED or self.lost):
             self.cancel_min_hold()
         if ending in (FAILED, ABANDONED) and not transactions:  # a loss would change nothing
             self.hurry()
         if transactions and self.options.until_commit:
-            self._transactions = transactions
+            self._kept_by = transactions
             for transaction in transactions:
-                transaction.keep(self, with_its_block)
+                transaction.keep(self, began_in_block)
 
-    async def _settle(
-        self, ending: Ending, port: Port, transactions: Sequence[Transaction]
-    ) -> bool:
+    async def _settle(self, ending: Ending, port: Port, open_here: Sequence[Transaction]) -> bool:
+        """`open_here` are the caller's transactions, whether or not they keep the lease."""
         stops_on_loss = self.options.on_lost == "raise"
-        if self._transactions:
+        if self._kept_by:
             for hold in self.holds:
-                hold.leases[id(self)] = False
-            if transactions and stops_on_loss:  # the release would show a loss after the commit
+                hold.leases[id(self)] = False  # still needed, but no longer at work
+            if open_here and stops_on_loss:  # the release would show a loss after the commit
                 await self.renew(port)
         else:
             try:
                 if self.rows:
-                    await self._leave_table(ending, port)
+                    await self._leave_fence_table(ending, port)
             finally:  # also after SIGTERM, the names must go
-                await callers.finish(self.keeper, self._release(), port, self._waits_for_verdict)
+                await callers.finish(self.keeper, self._release(), port, self._is_patient)
             if self._was_finishing:
                 await self._resume_finishing(port)
         await self._report_end(port)
         if not (self._lost and stops_on_loss):
             return False
-        for transaction in transactions:
+        for transaction in open_here:
             transaction.mark_for_rollback()
         return ending is not FAILED
 
@@ -228,16 +228,21 @@ class LeaseState(Standing):
 
     def _unshared_holds(self) -> list[Hold]:
         """Those that no other running lease uses."""
-        me = id(self)
-        return [hold for hold in self.holds if sum(hold.leases.values()) == hold.leases.get(me)]
+        return [hold for hold in self.holds if self._has_to_itself(hold)]
 
-    async def _leave_table(self, ending: Ending, port: Port) -> None:
+    def _has_to_itself(self, hold: Hold) -> bool:
+        leases = hold.leases.copy()  # other threads may be ending theirs
+        if leases.pop(id(self), None) is None:
+            return False
+        return not any(leases.values())
+
+    async def _leave_fence_table(self, ending: Ending, port: Port) -> None:
         rows = self.rows
         self.use_rows(None)
         if rows and ending is ABANDONED:
             rows.leave(self.min_hold, tidy=False)
         elif rows:
-            await port.call_in_orm_thread(rows.leave, self.min_hold, True)
+            await port.call_in_orm_thread(lambda: rows.leave(self.min_hold, tidy=True))
 
     def _release(self) -> list[Ticket]:
         """Returns the tickets that no other lease needs, of which the backend has yet to hear."""
@@ -253,7 +258,7 @@ class LeaseState(Standing):
                 continue
             if hold.has_unreported_end:
                 await port.call(hold.report_end)
-        self.is_over = not self._transactions
+        self.is_over = not self._kept_by
 
     # The end of a transaction. Its leases go together, so that a server that hangs is waited for
     # only once. One after the other, the later ones would be in doubt before their turn came.
@@ -264,7 +269,7 @@ class LeaseState(Standing):
         finishing: dict[Keeper, list[Ticket]] = collections.defaultdict(list)
         for lease in leases:
             frees_its_names = not (lease.min_hold or lease.is_handed_over)
-            if frees_its_names and list(lease._transactions) == [transaction]:
+            if frees_its_names and list(lease._kept_by) == [transaction]:
                 finishing[lease.keeper] += [hold.ticket for hold in lease._unshared_holds()]
         for keeper, tickets in finishing.items():
             run_blocking(_announce_finishing(keeper, list(dict.fromkeys(tickets)), BLOCKING))
@@ -276,14 +281,14 @@ class LeaseState(Standing):
         """A lease may be told twice."""
         for lease in leases:
             lease._leave_transaction(transaction, ending)
-        unkept = [lease for lease in leases if not lease._transactions]
+        unkept = [lease for lease in leases if not lease._kept_by]
         try:
             for lease in unkept:
-                run_blocking(lease._leave_table(ending, BLOCKING))
+                run_blocking(lease._leave_fence_table(ending, BLOCKING))
         finally:  # also after SIGTERM, the names must go
             released: dict[tuple[Keeper, bool], list[Ticket]] = collections.defaultdict(list)
             for lease in unkept:
-                released[lease.keeper, lease._waits_for_verdict] += lease._release()
+                released[lease.keeper, lease._is_patient] += lease._release()
             for (keeper, patient), tickets in released.items():
                 run_blocking(
                     callers.finish(keeper, list(dict.fromkeys(tickets)), BLOCKING, patient)
@@ -294,7 +299,7 @@ class LeaseState(Standing):
             run_blocking(lease._report_end(BLOCKING))
 
     def _leave_transaction(self, transaction: Transaction, ending: Ending) -> None:
-        self._transactions = [other for other in self._transactions if other is not transaction]
+        self._kept_by = [other for other in self._kept_by if other is not transaction]
         if ending is not SUCCEEDED:
             self.cancel_min_hold()
             self.cancel_hand_over()

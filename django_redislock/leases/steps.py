@@ -98,7 +98,7 @@ class Steps:
             abandon(self._state)
             raise
         finally:
-            self._scope.unlink()
+            self._scope.mark_ended()
 
     async def aend(self, ending: Ending) -> bool:
         """As for an `AsyncScope`, the lease outlasts the ORM calls that the steps have left."""
@@ -107,10 +107,10 @@ class Steps:
             _abandon(self._scope)
             return False
         if can_end_on_loop(self._state, ending) and not self._tracer.finds_work():
-            self._scope.unlink()
+            self._scope.mark_ended()
             return await end_on_loop(self._state, ending)
         task = end_in_orm_thread(self._state, ending)
-        task.add_done_callback(lambda task: self._scope.unlink())
+        task.add_done_callback(lambda task: self._scope.mark_ended())
         return await asyncio.shield(task)
 
     def loss(self) -> Exception:
@@ -133,4 +133,4 @@ def take_over(scope: Scope) -> Steps | None:
 def _abandon(scope: Scope) -> None:
     if state := scope.state:
         abandon(state)
-        scope.unlink()
+        scope.mark_ended()

@@ -93,8 +93,9 @@ def unguarded_cursor(connection: Connection) -> contextlib.AbstractContextManage
 
 def _wait_until_all_are_sure(holders: Sequence[GuardedLease]) -> None:
     """During the wait for one, another that had passed may be lost."""
-    while any(holder.allow_write() for holder in holders):
-        pass
+    had_to_wait = True
+    while had_to_wait:
+        had_to_wait = any(holder.wait_if_in_doubt() for holder in holders)
 
 
 def _raise_if_any_is_lost(holders: Sequence[GuardedLease]) -> None:
@@ -173,8 +174,8 @@ class Guard:
         if holders and testcase.stands_in_for_autocommit(self.connection):
             testcase.allow_statement(self, holders, sql)
         elif holders:
-            is_fenced = self.allow_statement(holders, sql)
-            if is_fenced and self.connection.autocommit and may_write(sql):
+            self.allow_statement(holders, sql)
+            if self.is_fenced_by(holders) and self.connection.autocommit and may_write(sql):
                 with self._own_transaction():  # whose commit passes the fence
                     self.read_only.note(sql)
                     return read_ahead(context, execute(sql, params, many, context))
@@ -187,19 +188,19 @@ class Guard:
             self._note_autocommit()  # we miss the set_autocommit() that opens the connection
         return execute(sql, params, many, context)
 
-    def allow_statement(self, holders: Sequence[GuardedLease], sql: object) -> bool:
-        """Returns whether any of them has its fence in this database."""
+    def allow_statement(self, holders: Sequence[GuardedLease], sql: object) -> None:
         alias = self.connection.alias
-        is_fenced = False
         for holder in holders:
             if not holder.sure and may_write(sql):
                 _wait_until_all_are_sure(holders)
             fence = holder.commit_fence
-            if fence and fence.database == alias:
-                is_fenced = True
-            elif fence and may_write(sql):
+            if fence and fence.database != alias and may_write(sql):
                 fence.allow_write_to(alias)
-        return is_fenced
+
+    def is_fenced_by(self, holders: Sequence[GuardedLease]) -> bool:
+        """Whether any of them has its fence in this database."""
+        fences = [holder.commit_fence for holder in holders]
+        return any(fence.database == self.connection.alias for fence in fences if fence)
 
     def _is_in_fenced_transaction(self, holders: Sequence[GuardedLease]) -> bool:
         return not self.connection.autocommit and (
@@ -313,7 +314,7 @@ class Guard:
     def allow_commit(self) -> None:
         holders = (*self._holders_here(), *self.transaction.holders())
         for holder in holders:
-            holder.allow_write()
+            holder.wait_if_in_doubt()
             fence = holder.commit_fence
             if fence and not holder.is_inherited and not fence.admits(self.connection):
                 raise holder.overtaken()

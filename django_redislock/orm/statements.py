@@ -1,4 +1,7 @@
-"""Telling from its text whether a statement may write. What is not known to be harmless may."""
+"""Telling from its text whether a statement may write. What is not known to be harmless may.
+
+A function that writes, called from a SELECT, can't be seen in the text.
+"""
 
 from __future__ import annotations
 

@@ -41,8 +41,8 @@ def stands_in_for_autocommit(connection: Connection) -> bool:
 def allow_statement(guard: Guard, holders: Sequence[GuardedLease], sql: object) -> None:
     """In place of autocommit, where each write passes the fence, and a refusal breaks nothing."""
     try:
-        is_fenced = guard.allow_statement(holders, sql)
-        if is_fenced and may_write(sql):
+        guard.allow_statement(holders, sql)
+        if guard.is_fenced_by(holders) and may_write(sql):
             guard.allow_commit()
     except LockError:
         if not guard.connection.needs_rollback:

@@ -53,7 +53,7 @@ class GuardedLease(Protocol):
     @property
     def sure(self) -> bool: ...
 
-    def allow_write(self) -> bool:
+    def wait_if_in_doubt(self) -> bool:
         """Wait while it is in doubt, and say whether it was. Raises `LockLost` if it is lost."""
 
     def raise_if_lost(self) -> None: ...
@@ -96,8 +96,8 @@ class Transaction:
     def holders(self) -> list[GuardedLease]:
         return [kept.holder for kept in self.kept]
 
-    def keep(self, holder: GuardedLease, inside_its_savepoints: bool) -> None:
-        savepoints = tuple(self.connection.savepoint_ids) if inside_its_savepoints else ()
+    def keep(self, holder: GuardedLease, began_in_block: bool) -> None:
+        savepoints = tuple(self.connection.savepoint_ids) if began_in_block else ()
         self.kept.append(_Kept(holder, savepoints))
         self._index(holder)
         self.is_fenced = self.is_fenced or bool(holder.commit_fence)

@@ -362,14 +362,14 @@ class TestUnderTestCase(TestCase):
 
 
 def commit_when_told(parent, database):
-    allow_write = LeaseState.allow_write
+    wait_if_in_doubt = LeaseState.wait_if_in_doubt
 
     def pause_after_the_last_check(state):
-        allow_write(state)
+        wait_if_in_doubt(state)
         parent.send("checked")
         parent.recv()
 
-    LeaseState.allow_write = pause_after_the_last_check
+    LeaseState.wait_if_in_doubt = pause_after_the_last_check
     with default_database(database), refused(), distributed_lock("a", ttl=SHORT_TTL, fenced=True):
         Account.objects.create()
 

@@ -1,4 +1,4 @@
-"""What our table has to say of a lease, between its grant and its work.
+"""What our fence table has to say of a lease, between its grant and its work.
 
 `orm/fence/` has the rows themselves. `LeaseState` gives them up as it ends.
 """
@@ -13,7 +13,7 @@ from .state import LeaseState
 _REST_MARGIN = 0.01
 
 
-async def enter_table(state: LeaseState, port: Port) -> bool:
+async def enter_fence_table(state: LeaseState, port: Port) -> bool:
     """False if the table remembers a `min_hold`. A fenced lease shuts earlier holders out."""
     options = state.options
     if options.fenced or is_worth_remembering(options.min_hold, options.mode, state.keeper.backend):
