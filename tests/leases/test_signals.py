@@ -99,6 +99,8 @@ def test_a_lease_that_is_dropped_has_one_end(connect, lost_before):
     if lost_before:
         lose_lease(lease)
     del lease
+    gc.collect()
+    wait_until(lambda: heard, 10)  # another thread may be the last to let go of it
     distributed_lock("b").acquire()
     gc.collect()
     wait_until(lambda: len(heard) > 1, 10)
