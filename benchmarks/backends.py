@@ -106,7 +106,9 @@ def measure(children, name, prefix, count, seconds):
     if name != PGLOCK:
         in_a_list = first.ask((take_a_list, [f"{prefix}:list:{n}" for n in range(1000)]))
         yield "A name in a list of 1,000, in % of a lock by itself", 100 * in_a_list / alone
-        few, many = (first.ask((pass_down, waiters)) for waiters in (100, 1000))
+        for waiters in (100, 1000):
+            first.send((pass_down, waiters))
+        few, many = first.recv(600), first.recv(600)
         yield "A grant with 1,000 waiters, in % of one with 100", 100 * many / few
     for child in children:
         child.ask((take_and_free, ["warm-up"]))

@@ -177,6 +177,8 @@ class Locks:
     def ask_again(self, caller, may_queue):
         if self.both.ask(caller, may_queue) == "busy":
             self.end(caller)
+            # Lua lets those behind it in only with the next request.
+            self.both.unlock(self.new_caller(caller.name, "exclusive"))
 
     def unlock(self, caller, tombstone):
         assert self.both.unlock(caller, tombstone) == ("freed" if caller.lua_fence else "gone")
@@ -214,6 +216,10 @@ class Locks:
 
     def die(self, caller):
         caller.alive = False
+
+    def exit_at_work(self, caller):
+        assert self.both.renew(caller, "expiring", lease=1) == "gone"
+        self.die(caller)
 
     def time_passes(self, seconds):
         for _ in range(seconds):
@@ -295,6 +301,7 @@ def next_step(locks, chance):
         steps += [(2, step, [caller]) for step in (locks.force, locks.die, locks.delete_the_key)]
     if holders := locks.living("holding"):
         steps.append((4, locks.rest, [one_of(holders), one_of([1, 6]), either]))
+        steps.append((1, locks.exit_at_work, [one_of(holders)]))
     if locks.ended:
         steps.append((2, locks.come_back_too_late, [one_of(locks.ended)]))
     if locks.tokens:

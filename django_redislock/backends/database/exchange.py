@@ -80,7 +80,7 @@ class Exchange:
                 beaten.append(again)
 
     def _try(self, steps: Sequence[Step], may_edit: bool) -> list[Step]:
-        """Returns the steps whose write has failed."""
+        """Returns the steps whose write has failed. With `may_edit`, all are about one lock."""
         locks = self._read(steps)
         steps = self._in_this_epoch(steps)
         for step in steps:
@@ -90,13 +90,12 @@ class Exchange:
             written = [lock for lock in changed if self._table.edit(lock)]
         else:
             written = self._table.write(changed)
-        failed = {lock.name for lock in changed} - {lock.name for lock in written}
-        self._follow_up([lock for lock in locks.values() if lock.name not in failed])
-        beaten = [lock for lock in changed if lock.name in failed]
+        beaten = set(changed) - set(written)
         for lock in beaten:
             lock.keep_only_arrivals()
-        self._table.write_lines(beaten)
-        return [step for step in steps if step.intent.name in failed]
+        self._follow_up([lock for lock in locks.values() if lock not in beaten])
+        self._table.write_lines([lock for lock in changed if lock in beaten])
+        return [step for step in steps if locks[step.intent.name] in beaten]
 
     def _take_all_or_none(self, steps: Sequence[Step]) -> None:
         """No statement can do that, so a part that was taken in a race is given back at once."""

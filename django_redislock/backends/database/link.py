@@ -54,6 +54,7 @@ class Link:
         self._on_write = on_write
         self._address = address
         self._hung_until = -math.inf
+        self._crowded_name = ""  # that of the latest newcomer, if it had to queue
 
     def exchange(self, requests: Sequence[Request], timeout: float) -> list[Outcome]:
         steps = {one: [Step(one, intent) for intent in one.intents] for one in requests}
@@ -76,7 +77,7 @@ class Link:
 
     def _carry_out(self, requests: Sequence[Request], steps: list[Step], table: Table) -> _Findings:
         exchange = Exchange(table, self._process, self._notice_write)
-        if len(requests) == 1 and steps:
+        if len(requests) == 1 and steps and not self._will_have_to_queue(steps[0]):
             exchange.try_short_cut(steps, self.poller.waiting)
             for step in steps:
                 if step.answer and step.answer.verdict == "freed":
@@ -89,6 +90,11 @@ class Link:
             exchange.carry_out(steps)
         missing = self._find_missing(table, witnesses) if witnesses or not steps else ()
         return _Findings(self._epoch_of(table), missing)
+
+    def _will_have_to_queue(self, step: Step) -> bool:
+        """Probably, so that a short cut would be a statement lost."""
+        is_newcomer = step.request.kind == "ask" and step.intent.id not in self.poller.waiting
+        return is_newcomer and step.intent.name == self._crowded_name
 
     def _notice_write(self, lock: Lock) -> None:
         self.poller.notice_write(lock)
@@ -139,6 +145,8 @@ class Link:
         intent = step.intent
         verdict = step.answer.verdict
         epoch_id = step.request.epoch.id
+        if step.request.kind == "ask" and intent.id not in poller.waiting:
+            self._crowded_name = intent.name if verdict == "queued" else ""
         if verdict == "granted":
             poller.watch_holder(intent.id, Held(intent.name, step.answer.fence, epoch_id))
         elif verdict in ("queued", "recovering"):
