@@ -8,7 +8,8 @@ from ..checks.history import FROZEN
 from .faults import fail_over
 
 PLOTS = {}
-_POOL = [(["pool"], SEMAPHORE)]
+_QUICK = {"has_short_cut": True, "has_hints": True, "has_pooler": False}  # polls are few
+_POOL = {"locks": [(["pool"], SEMAPHORE)], "others_work": 0.5, "pace": 1, **_QUICK}
 
 
 def plot(**traits):
@@ -35,6 +36,7 @@ def _fail_over_while_frozen(world, rows, seconds):
     victim.process.stalled_until = world.clockwork.now + seconds
     world.trouble(FROZEN, seconds, victim)
     world.deal(fail_over, rows=rows, downtime=0)
+    world.start_host()  # so that there are rivals enough
 
 
 @plot(has_pooler=True, has_short_cut=True, has_hints=False, waits=[0], pace=0.1)
@@ -44,6 +46,20 @@ def hidden_failover(world):
         world.deal(fail_over, rows=_rows_without_locks(world), downtime=0)
 
 
+@plot(pace=0.05, others_work=0.05, long_turns=0, waits=[10], **_QUICK)
+def crowd(world):
+    world.clockwork.run(1)
+
+
+@plot(**_QUICK)
+def release_is_lost(world):
+    if _victim_works(world, for_another=0.5):
+        rows = world.primary.rows()
+        world.clockwork.run(20, until=lambda: not world.is_at_work(world.hosts[0], 0))
+        world.clockwork.run(0.5)
+        world.deal(fail_over, rows=rows, downtime=0)
+
+
 @plot()
 def standby_has_nothing(world):
     """Not even the row of the first epoch."""
@@ -51,20 +67,20 @@ def standby_has_nothing(world):
         _fail_over_while_frozen(world, {}, seconds=1)
 
 
-@plot(locks=_POOL, others_work=0.1, pace=0.3)
+@plot(**_POOL)
 def away_and_forgotten(world):
     """The victim misses the grace, and others use its permit meanwhile."""
     if _victim_works(world, for_another=7):
         _fail_over_while_frozen(world, _rows_without_locks(world), seconds=5)
 
 
-@plot(locks=_POOL, others_work=0.5, pace=0.3)
+@plot(**_POOL)
 def away_and_remembered(world):
     if _victim_works(world, for_another=7):
         _fail_over_while_frozen(world, world.primary.rows(), seconds=5)
 
 
-@plot(locks=_POOL, others_work=0.5, pace=0.3)
+@plot(**_POOL)
 def ends_while_away(world):
     if _victim_works(world, for_another=1):
         _fail_over_while_frozen(world, _rows_without_locks(world), seconds=17)

@@ -9,8 +9,7 @@ from django_redislock.backends.database.table import Table
 
 from ..protections import _in_function
 
-# For each: the plot that soon shows its absence, or None if chance does, where it is, its text,
-# and what takes its place.
+# For each: the plot that soon shows its absence, where it is, its text, and what takes its place.
 PROTECTIONS = {
     "grace": ("hidden_failover", Table._begin_epoch, "int(GRACE * SECOND)", "0"),
     "grace-without-an-epoch-row": (
@@ -32,7 +31,7 @@ PROTECTIONS = {
         "",
     ),
     "short-cut-keeps-the-line": (
-        None,
+        "crowd",
         Table._take_statement,
         "IN ('', %s)",
         "IN ('', %s) IS NOT NULL",
@@ -50,7 +49,12 @@ PROTECTIONS = {
         "1",
     ),
     "release-only-in-the-grace": ("ends_while_away", Lock.unlock, "self.is_recovering and ", ""),
-    "released-locks-stay-free": (None, Lock._load, "not in (0, self._epoch_id)", "< 0"),
+    "released-locks-stay-free": (
+        "release_is_lost",
+        Lock._load,
+        "not in (0, self._epoch_id)",
+        "< 0",
+    ),
     "a-grant-drops-the-unconfirmed": (
         "away_and_remembered",
         Lock._make_holder,
@@ -63,7 +67,12 @@ PROTECTIONS = {
         "not is_at_work",
         "not ticket.proof",
     ),
-    "a-loser-joins-the-line": ("far_asker", Exchange._try, "self._table.write_lines(beaten)", ""),
+    "a-loser-joins-the-line": (
+        "far_asker",
+        Exchange._try,
+        "lock in changed if lock in beaten",
+        "lock in ()",
+    ),
     "readers-bring-others-along": ("far_asker", Lock.ask, "self._offer(ahead)", "pass"),
     "renewal-is-an-edit": ("far_reader", Exchange._settle, "may_edit=True", "may_edit=False"),
     "poller-waits-for-recovery": (
