@@ -80,15 +80,18 @@ class Lock:
         self.written_at = row.expires  # of a row that is empty
         self.is_recovering = now < epoch.opens
         self._epoch_id = epoch.id
+        self._first_fence = epoch.opens  # no grant of this epoch has a lower one
 
         self.holders: dict[str, Ticket] = {}
         self.unconfirmed: dict[str, Ticket] = {}
         self.expired: list[Ticket] = []  # holders that were left out
-        self._waiters_in_row: list[Ticket] = []  # release 0.3 keeps its own there
+        self.waiters: dict[str, Ticket] = {}  # in order of arrival
         self._stored_fields: dict[str, dict[str, Any]] = {}  # by id
         for fields in stored["tickets"]:
             self._load(fields, row)
-        waiters = sorted([*line, *self._waiters_in_row], key=attrgetter("since", "id"))
+        self._waits_in_row = set(self.waiters)  # release 0.3 keeps its line there
+        self._is_used_by_0_3 = any("epoch" not in fields for fields in stored["tickets"])
+        waiters = sorted([*self.waiters.values(), *line], key=attrgetter("since", "id"))
         self.waiters = {one.id: one for one in waiters if one.id not in self.holders}
         # Tombstones, by id, with their ends: of tickets that must not come back, and of holders
         # whose lock was taken from them.
@@ -120,7 +123,7 @@ class Lock:
             if not (ticket.state == "waiting" or ticket.offered or is_unconfirmed):
                 self.expired.append(ticket)
         elif ticket.state == "waiting":
-            self._waiters_in_row.append(ticket)
+            self.waiters[ticket.id] = ticket
         elif is_unconfirmed:
             self.unconfirmed[ticket.id] = ticket
         else:
@@ -142,14 +145,15 @@ class Lock:
         if ticket not in admitted and (may_queue or self.is_recovering):
             if is_new:
                 self.joined.append(ticket)
+                self._queue_in_row_too(ticket)
             self._check_in(ticket)
             is_next = next(iter(self.waiters)) == ticket.id
             return Answer("recovering" if self.is_recovering else "queued", is_next=is_next)
-        del self.waiters[ticket.id]
-        if not is_new:
-            self.departed.append(ticket.id)
+        if is_new:
+            del self.waiters[ticket.id]
+        self._leave_line(ticket.id)
         if ticket not in admitted:
-            return Answer("busy", holder=self.occupants()[0].as_holder(self.now))
+            return self._refuse()
         for ahead in admitted[: admitted.index(ticket)]:
             self._offer(ahead)
         self._make_holder(ticket)
@@ -204,8 +208,7 @@ class Lock:
         return Answer("freed" if intent.id in self.left else "gone")
 
     def unlock(self, intent: Intent) -> Answer:
-        if self.waiters.pop(intent.id, None):
-            self.departed.append(intent.id)
+        self._leave_line(intent.id)
         ticket = self.holders.pop(intent.id, None) or self.unconfirmed.pop(intent.id, None)
         if ticket:
             was_held = self._let_go(ticket, intent)
@@ -262,12 +265,28 @@ class Lock:
     def _offer(self, ticket: Ticket) -> None:
         """Bring along one who was ahead. It may be dead, so its lease is still a waiter's."""
         expires = min(ticket.expires, self.now + ticket.ttl)
-        del self.waiters[ticket.id]
-        self.departed.append(ticket.id)
+        self._leave_line(ticket.id)
         self._make_holder(ticket)
         ticket.expires = expires
         ticket.offered = True
         ticket.epoch = self._epoch_id
+
+    def _refuse(self) -> Answer:
+        ticket = self.occupants()[0]
+        holder = ticket.as_holder(self.now)
+        holder.restored = 0 < ticket.fence < self._first_fence
+        return Answer("busy", holder=holder)
+
+    def _leave_line(self, id_: str) -> None:
+        if self.waiters.pop(id_, None):
+            self.departed.append(id_)
+            self.needs_whole_row |= id_ in self._waits_in_row
+
+    def _queue_in_row_too(self, ticket: Ticket) -> None:
+        """Processes of release 0.3 know no other line, and would pass the lock round for ever."""
+        if self._is_used_by_0_3 or ticket.id in self._waits_in_row:
+            self._waits_in_row.add(ticket.id)
+            self.needs_whole_row = True
 
     def _keep_waiting(self, intent: Intent) -> bool:
         """False also if its turn has come, so that it asks."""
@@ -282,6 +301,7 @@ class Lock:
             ticket.renewed = self.now
             ticket.expires = self.now + WAITER_LEASE
             self.checked_in.append(ticket.id)
+            self._queue_in_row_too(ticket)
 
     # Holders.
 
@@ -302,7 +322,9 @@ class Lock:
 
     def _grant(self, ticket: Ticket) -> Answer:
         self._confirm(ticket, ticket.ttl)
-        ticket.offered = False
+        if ticket.offered:
+            ticket.offered = False
+            self.departed.append(ticket.id)  # an offer of release 0.3's leaves it in our line
         return Answer("granted", ticket.fence)
 
     def _keep_holding(self, intent: Intent) -> bool:
@@ -379,8 +401,7 @@ class Lock:
         if ticket.fence > intent.fence or not self._make_room(ticket, intent.fence):
             return None
         self.unconfirmed.pop(ticket.id, None)
-        if self.waiters.pop(ticket.id, None):  # as it was before its grant
-            self.departed.append(ticket.id)
+        self._leave_line(ticket.id)  # where it stood before its grant
         self.holders[ticket.id] = ticket
         self.needs_whole_row = True
         return ticket
@@ -414,7 +435,8 @@ class Lock:
         return itertools.chain(self.holders.values(), self.unconfirmed.values())
 
     def as_row(self) -> Row:
-        tickets = [*self._stored_holders(), *self._waiters_in_row]
+        waiters = [one for one in self.waiters.values() if one.id in self._waits_in_row]
+        tickets = [*self._stored_holders(), *waiters]
         ends = [*(one.expires for one in tickets), *self.left.values(), *self.revoked.values()]
         if not ends:
             return Row("", self.fence, self.now)

@@ -31,6 +31,13 @@ def obey(parent):
             parent.send(True)
 
 
+def take_turns(parent):
+    connections.settings["locks"] = settings.LOCK_DATABASE
+    while not parent.poll():
+        with distributed_lock("a", wait=60):
+            time.sleep(0.05)
+
+
 def count(name, path):
     for _ in range(50):
         with distributed_lock(name, wait=60):

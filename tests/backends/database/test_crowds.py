@@ -259,3 +259,15 @@ def test_processes_of_0_3_and_these_exclude_each_other(
         child.send(("count", "counter", {"path": counter}))
     assert [old.recv(), new.recv()] == [True, True]
     assert counter.read_text() == "100"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", stores("sqlite", "postgresql"))
+def test_processes_of_0_3_that_take_turns_let_ours_in(use_database, kind, cleanup):
+    use_database(kind)
+    assert is_free()
+    for _ in range(3):
+        cleanup.callback(OtherRelease(release("0.3"), programs.take_turns).kill)
+    wait_until(lambda: (lock := get_lock("a")) and lock.waiters == 2)
+    for _ in range(3):
+        distributed_lock("a", wait=20).acquire().release()

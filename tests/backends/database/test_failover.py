@@ -110,6 +110,26 @@ def test_a_holder_that_misses_the_pause_is_told(start_pair, spawn):
     assert holder.ask() == "lost"
 
 
+def test_a_hand_over_from_before_a_failover_is_not_trusted(start_pair, spawn):
+    """A task's mark is one. Its task may have run, and a request must not be merged into it."""
+
+    def is_restored():
+        with pytest.raises(LockBusy) as caught:
+            distributed_lock("handed over", wait=0).acquire()
+        return caught.value.holder.restored
+
+    standby, address = start_pair("postgresql")
+    token = spawn(hand_over).recv()
+    assert not is_restored()
+    standby.catch_up()
+    standby.disconnect()
+    with resume(token):
+        pass
+    fail_over(standby, address)
+    take_until_it_answers("another")
+    assert is_restored()
+
+
 def take_one_each_second(parent):
     while not parent.poll(1):
         with contextlib.suppress(LockBusy, LockUnavailable), distributed_lock("tick", wait=0):

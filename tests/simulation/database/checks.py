@@ -20,6 +20,8 @@ class SafetyAndOrder(Safety):
 
     def _check_reader_was_not_starved(self, call):
         """Where all are readers, nothing but a lost race can hold one up."""
+        if call in self._history.adoptions:  # it must win one, which is a stated limit
+            return
         only_readers = (
             all(mode == SHARED for _, mode in self._world.locks) and call.terms.mode == SHARED
         )
