@@ -37,10 +37,10 @@ from .ports import Port
 from .table import BATCH
 from .ticket import (
     CHECK_IN_EVERY,
-    ENDING,
     HOLDING,
     MISSING,
     OFFERED,
+    RELEASE_UNSENT,
     RELEASED_IN_DOUBT,
     RENEWALS_PER_LEASE,
     TO_PARK,
@@ -128,7 +128,7 @@ async def _acquire(
         request.adopts = adopts
         [outcome] = await caller.port.exchange(keeper.backend, (request,))
         keeper.apply(request, outcome)
-        if ticket.fence:
+        if ticket.was_granted:
             keeper.wake(request.sent_at + ticket.ttl / RENEWALS_PER_LEASE)  # for a short ttl
             return
         left = caller.give_up_at - keeper.clock()
@@ -223,9 +223,9 @@ def _accept_offer(keeper: Keeper, ticket: Ticket) -> bool:
         keeper.backend.post(ticket.tracker.shard, lambda: keeper.accept_offer(ticket))
     else:
         keeper.accept_offer(ticket)
-    if ticket.fence:
+    if ticket.was_granted:
         keeper.wake(ticket.due_at())
-    return bool(ticket.fence)
+    return ticket.was_granted
 
 
 async def confirm(keeper: Keeper, ticket: Ticket, port: Port) -> None:
@@ -279,7 +279,7 @@ async def finish(
     """
     failure = None
     failures = 0
-    while failures < TRIES and (pending := [t for t in tickets if t.state in ENDING]):
+    while failures < TRIES and (pending := [t for t in tickets if t.state in RELEASE_UNSENT]):
         first = pending[0]
         news = _news_of(first)
         sent, failure = await _report(keeper, pending, TIMEOUT, port)
@@ -298,7 +298,7 @@ async def _await_the_keeper(
     keeper: Keeper, tickets: Sequence[Ticket], port: Port, patient: bool
 ) -> Ticket | None:
     """Our own tries have failed. Wait where its tries matter, and return one that is left."""
-    while pending := [t for t in tickets if t.state in ENDING]:
+    while pending := [t for t in tickets if t.state in RELEASE_UNSENT]:
         if in_doubt := next((t for t in pending if t.state in RELEASED_IN_DOUBT), None):
             until = in_doubt.deadline if patient else 0
             await _await_verdict(keeper, in_doubt, _news_of(in_doubt), until, port)

@@ -125,7 +125,7 @@ class Keeper:
         owner = ticket.owner()
         return (owner and owner.runner) or (lambda: None)
 
-    # Changes to tickets. Each takes the mutex, and files the ticket so that the schedule sees it.
+    # Changes to tickets. Each takes the mutex, and files a ticket whose state it may have changed.
 
     def lose(self, tickets: Iterable[Ticket]) -> None:
         with self.mutex:

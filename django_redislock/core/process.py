@@ -12,7 +12,7 @@ from ..utils.clock import monotonic
 from ..utils.threads import Mutex, register_at_fork
 from .keeper import Keeper
 from .ports import ThreadDriver
-from .ticket import ENDING, TO_PARK, Ticket
+from .ticket import RELEASE_UNSENT, TO_PARK, Ticket
 
 _LONGEST_EXIT_DELAY = 3.0
 
@@ -56,4 +56,4 @@ def finish_releases() -> None:
 
 
 def _is_worth_waiting_for(ticket: Ticket) -> bool:
-    return ticket.state in (TO_PARK if ticket.tracker.failing else ENDING)
+    return ticket.state in (TO_PARK if ticket.tracker.failing else RELEASE_UNSENT)

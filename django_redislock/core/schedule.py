@@ -17,7 +17,7 @@ import math
 from collections import OrderedDict
 
 from .epoch import HEARTBEAT_EVERY, EpochTracker
-from .ticket import OVER, WITH_A_GRANT, Ticket
+from .ticket import NEEDS_NO_REQUEST, WITH_A_GRANT, Ticket
 
 _PROBE_EVERY = 0.1  # after a failure, unless the keeper backs off: callers wait for one to succeed
 STEPS = 2000  # tickets that one call looks at, since callers wait for the mutex meanwhile
@@ -78,7 +78,7 @@ class Schedule:
                 break
             _, ticket = self.changed.popitem()
             over_at = ticket.over_at()
-            if now >= over_at or ticket.state in OVER:
+            if now >= over_at or ticket.state in NEEDS_NO_REQUEST:
                 expired.append(ticket)
             else:
                 self._place(now, ticket, over_at)

@@ -30,7 +30,7 @@ from ..contract.messages import (
 from ..exceptions import LockUnavailable
 from .epoch import EpochTracker, Session
 from .schedule import Schedule
-from .ticket import LEAVING_IN_DOUBT, LOST, OVER, TO_REMOVE, FindOwner, Ticket
+from .ticket import LEAVING_IN_DOUBT, LOST, NEEDS_NO_REQUEST, TO_REMOVE, FindOwner, Ticket
 
 BATCH = 100  # tickets in one request, so that none keeps the server long
 _WITHOUT_EFFECT = (PAUSED, EARLY)
@@ -64,12 +64,15 @@ class TicketTable:
         return Ticket(id_, name, terms, ttl, tracker, tracker.session, owner)
 
     def file(self, ticket: Ticket) -> None:
-        """Call it after each event on a ticket."""
+        """Call it after each event on a ticket. It schedules the ticket, or drops it if it is over.
+
+        This is also where a loss is made known: `revision` rises, and the ticket's owner is told.
+        """
         id_ = ticket.id
         schedule = self.schedules[ticket.tracker.shard]
         if ticket.lost:
             self.revision += 1
-        if ticket.state not in OVER:
+        if ticket.state not in NEEDS_NO_REQUEST:
             self.tickets[id_] = schedule.tickets[id_] = schedule.changed[id_] = ticket
         elif schedule.remove(ticket):
             del self.tickets[id_]
@@ -110,7 +113,7 @@ class TicketTable:
                     restore = False
                     ticket.lose()
                     self.file(ticket)
-            if ticket.state in OVER:
+            if ticket.state in NEEDS_NO_REQUEST:
                 continue
             kind: Kind = "unlock" if ticket.state in TO_REMOVE else "renew"
             request = filling.get(kind)

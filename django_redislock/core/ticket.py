@@ -44,7 +44,7 @@ ENDED_LOST = "ended, lost"
 
 _END_OF_A_WAIT = {"granted": HOLDING, "released": WITHDRAWING, "finished": ENDED}
 _END_OF_A_RELEASE = {"lost": LEAVING_LOST, "missed": MISSING, "finished": ENDED}
-_Ending = Literal["lost", "missed", "finished"]  # the events that end a release
+_ReleaseEvent = Literal["lost", "missed", "finished"]  # the events that end a release
 TRANSITIONS = {
     WAITING: {"stored": RETRYING, "queued": QUEUED, "offered": OFFERED, **_END_OF_A_WAIT},
     RETRYING: {"queued": QUEUED, "offered": OFFERED, **_END_OF_A_WAIT},
@@ -74,10 +74,10 @@ UNGRANTED = frozenset({WAITING, RETRYING, QUEUED, OFFERED})
 UNRELEASED = UNGRANTED | {HOLDING, LOST}
 TO_PARK = frozenset({PARKING, PARKING_IN_DOUBT})
 TO_REMOVE = frozenset({LEAVING, LEAVING_IN_DOUBT, LEAVING_LOST, WITHDRAWING})
-ENDING = TO_PARK | TO_REMOVE  # the store has yet to hear of the release
+RELEASE_UNSENT = TO_PARK | TO_REMOVE  # the store has yet to hear of the release
 RELEASED_SURE = frozenset({PARKING, LEAVING})
 RELEASED_IN_DOUBT = frozenset({PARKING_IN_DOUBT, LEAVING_IN_DOUBT})
-OVER = frozenset({LOST, MISSING, ENDED, ENDED_LOST})  # it needs no request
+NEEDS_NO_REQUEST = frozenset({LOST, MISSING, ENDED, ENDED_LOST})
 _AFTER_A_LOSS = frozenset({LOST, LEAVING_LOST, ENDED_LOST})
 WITH_A_GRANT = RELEASED_SURE | RELEASED_IN_DOUBT | {HOLDING, RESTING}
 
@@ -146,6 +146,11 @@ class Ticket:
     # Questions.
 
     @property
+    def was_granted(self) -> bool:
+        """It may have been lost or released since."""
+        return self.fence > 0
+
+    @property
     def sure_until(self) -> float:
         """After this, a holder is in doubt."""
         return self.alone_until() if self.state == HOLDING and self.session.open else -math.inf
@@ -184,7 +189,7 @@ class Ticket:
 
     def due_at(self) -> float:
         """When the keeper should next send a request for it, if its session lasts."""
-        if self.state in ENDING:
+        if self.state in RELEASE_UNSENT:
             return self.released_at + CHECK_IN_EVERY  # until then, its caller tries
         interval = self._renewal_interval()
         if interval == math.inf:
@@ -225,7 +230,7 @@ class Ticket:
         """What to send now, in a renewal or, if it is to be removed, in an unlock."""
         state = self.state
         fence = self.reported_fence
-        if state in ENDING:
+        if state in RELEASE_UNSENT:
             self.release_tries_out += 1
         intent = Intent(self.id, self.name, self.terms, "leaving")
         intent.fence = fence
@@ -345,7 +350,7 @@ class Ticket:
             if event == "lost":  # and nothing is left to remove
                 self.finish()
 
-    def _explain_absence(self, intent: Intent, verdict: Verdict) -> _Ending:
+    def _explain_absence(self, intent: Intent, verdict: Verdict) -> _ReleaseEvent:
         """The store did not have it when it was to be removed or parked."""
         if verdict == "freed":
             return "finished"
@@ -365,12 +370,12 @@ class Ticket:
             return bool(self.session.epoch.server)
         return self.state in RELEASED_SURE
 
-    def _what_other_tries_show(self) -> _Ending:
+    def _what_other_tries_show(self) -> _ReleaseEvent:
         if self.a_try_may_have_worked:
             return "finished"
         return "missed" if self.release_tries_out else "lost"
 
-    def _handle(self, event: _Ending) -> None:
+    def _handle(self, event: _ReleaseEvent) -> None:
         if event == "finished":
             self.finish()
         elif event == "lost":

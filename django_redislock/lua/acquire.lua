@@ -39,14 +39,16 @@ local function short_cut()
     string.match(ARGV[4], '^(%S+) %S+ (%S+) (%S+) (%S+) 0 0 0 (.*)')
   local known = redis.call('HMGET', KEYS[1], 'lock ' .. KEYS[2], 'left ' .. id,
     'roll', 'epoch', 'fence', 'sweep_at')
+  local lock, has_left, roll_call, epoch = known[1], known[2], known[3], known[4]
+  local last_fence, sweep_at = known[5] or 0, known[6] or ''
   local clock = redis.call('TIME')
   local now_us = clock[1] * 1000000 + clock[2]
   local now = string.format('%d', math.floor(now_us / 1000))
-  if known[2] or known[3] or known[4] ~= ARGV[1] or now >= (known[6] or '') then
+  if has_left or roll_call or epoch ~= ARGV[1] or now >= sweep_at then
     return
   end
 
-  if known[1] then
+  if lock then
     local holder = ARGV[3] ~= 'queue' and #KEYS == 2 and redis.pcall('GET', KEYS[2])
     if type(holder) == 'string' then
       local more = redis.call('HMGET', KEYS[1], 'ticket ' .. holder, 'ticket ' .. id, 'origin')
@@ -59,7 +61,8 @@ local function short_cut()
     return
   end
 
-  -- Tickets that come together differ only in their ids. ids[i] is the one for KEYS[i].
+  -- Tickets that come together differ only in their ids. ids[i] is the one for KEYS[i],
+  -- so ids[1] only fills the place of the registry's key.
   local ids = {id, id}
   for i = 3, #KEYS do
     ids[i] = string.match(ARGV[i + 2], '^%S+')
@@ -68,7 +71,7 @@ local function short_cut()
       return
     end
   end
-  local fence = math.max((known[5] or 0) + 1, now_us)
+  local fence = math.max(last_fence + 1, now_us)
   local ends, fence_text = string.format('%d', now + ttl), string.format('%d', fence)
   local record = 'holding ' .. mode .. ' ' .. ends .. ' ' .. ttl .. ' ' .. now .. ' ' .. now
     .. ' ' .. fence_text .. ' ' .. sequence .. ' - - ' .. about

@@ -95,10 +95,10 @@ class RedisBackend(BaseBackend):
         except LockUnavailable as error:
             outcomes = [error] * len(requests)
         else:
-            if link.handed_over:
+            if link.woke_a_waiter:
                 # Redis writes our reply before the next waiter's message. If it shares a CPU with
                 # us, the lock goes unused until we yield. Under contention, yielding adds a sixth.
-                link.handed_over = False
+                link.woke_a_waiter = False
                 yield_cpu()
         for outcome in outcomes:
             if type(outcome) is not Reply and not importer:

@@ -85,7 +85,7 @@ class Link:
         self.subscription: Subscription | None = None  # while the server is known to count us
         self.refused = False  # the server allows us no subscription
         self.identity: Identity | None = None
-        self.handed_over = False  # the last exchange woke a waiter
+        self.woke_a_waiter = False  # in the last exchange
         # How long an ask stays behind its join. It is 0 until one has overtaken, as a proxy or
         # another route lets it. That costs a whole round trip, and this only a little of one.
         self.head_start = 0.0
@@ -316,7 +316,7 @@ class Link:
         for request in requests:
             result = results[len(outcomes)]
             if type(result) is int and not unacknowledged:  # the usual case
-                self.handed_over = result == protocol.HANDED_OVER
+                self.woke_a_waiter = result == protocol.OFFERED_TO_A_WAITER
                 outcomes.append(protocol.success(request, result, subscription))
             elif joining and result == b"early":
                 joining.was_overtaken = True

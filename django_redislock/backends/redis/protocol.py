@@ -18,7 +18,7 @@ from .records import About, parse_holder
 
 OnExpiry = Callable[[str, HolderInfo], None]  # is given the lock's name and its dead holder
 
-HANDED_OVER = 2  # from unlock.lua
+OFFERED_TO_A_WAITER = 2  # from unlock.lua
 
 _FREED: tuple[Verdict, ...] = ("freed",)
 _VERDICTS: dict[int, Verdict] = {
