@@ -42,7 +42,7 @@ bench: $(VENV)/.dev $(VENV)/.bench $(VENV)/hiredis
 	PYTHONPATH=$(VENV)/hiredis $(BIN)/python -m benchmarks $(ARGS)
 
 bench-large: $(VENV)/.dev $(VENV)/.bench
-	$(BIN)/python -m benchmarks --only evicting waiting holding scaling
+	$(BIN)/python -m benchmarks --only backlog evicting waiting holding scaling
 	$(BIN)/python -m benchmarks.listing
 	$(BIN)/python -m benchmarks.database
 	$(BIN)/python -m benchmarks.backends
