@@ -51,8 +51,13 @@ def unique(
     max_delay: each request moves the queued run to `delay` after itself, but to no later than
         this after the first.
     expires: how long a late run is remembered. Until then, it and its spare messages run once.
-    wait: how long a worker stands in line before the run comes back later. By default, one task
-        for each name does so for a few seconds.
+    wait: how long each run stands in line in its worker before it comes back later. By default
+        only one for each name does, for 5 s at first. Called outside a worker, the function
+        waits and raises `LockBusy` as under an ordinary lock.
+
+    Requests merge if they have one name, equal options for the queue, and equal values for each
+    parameter that the template doesn't have whole, as `{pk}` does and `{row[id]}` doesn't.
+    With a callable key the arguments aren't compared, and those of one request are sent.
 
     The key and the other options are those of `distributed_lock`, for an exclusive lock.
     """

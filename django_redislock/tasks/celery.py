@@ -1,4 +1,4 @@
-"""Celery's tasks, messages and signals. It is imported only where Celery is."""
+"""Celery's tasks, messages and signals. It is imported only where Celery 5.5 or later is."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from . import deliveries
 from .deliveries import Delivery
 from .envelopes import Envelope, put_note, uses_quorum_queues
 from .messages import NOTE, Message, Note, Task
-from .rules import MAY_COME_BACK
+from .rules import may_come_back
 
 # Options that say when and through what a message is sent, and not what its run does.
 _WHEN_AND_HOW = {"countdown", "eta", "producer", "connection"}
@@ -72,7 +72,7 @@ class CeleryTask(Task):
         # Twins have one result, so that it follows whichever of them does the work.
         options["task_id"] = options.get("task_id") or note.run or uuid()
         options["headers"] = dict(options.get("headers") or {})
-        put_note(options["headers"], note._replace(message=_key(options["task_id"], retries=0)))
+        put_note(options["headers"], note._replace(message_key=_key(options["task_id"], retries=0)))
         if delay > max(self.starts_in(), 0):
             # For quorum queues, Celery rounds a countdown down to whole seconds, and refuses 0.
             is_too_short = delay < 1 and uses_quorum_queues(self._task.app)
@@ -114,11 +114,12 @@ class CeleryMessage(Message):
         self.args = request.args
         self.kwargs = request.kwargs
         self.id = request.id
-        self.key = _key(request.id, request.retries)
+        self.message_key = _key(request.id, request.retries)
         self.retry = request.id if request.retries else ""
         # If a tracer has nested a `headers` in the headers, `request.headers` is only that one.
         # The outer ones are attributes of the request, unless the task runs in its sender.
         self.note = Note.read(request.get(NOTE) or (request.headers or {}).get(NOTE))
+        self.can_expire = bool(request.expires)
         self.is_queued = self._envelope is not None
         if self._envelope:
             self.is_broadcast = self._envelope.is_broadcast(task.app)
@@ -152,7 +153,8 @@ def watch() -> None:
 
 
 def _begin(task: Any, **signal: Any) -> None:
-    Delivery(CeleryMessage(task, task.request)).begin()
+    if may_come_back(task.run):
+        Delivery(CeleryMessage(task, task.request)).begin()
 
 
 def _end(task_id: str, state: str | None, retval: object, **signal: Any) -> None:
@@ -167,15 +169,15 @@ def _end(task_id: str, state: str | None, retval: object, **signal: Any) -> None
 def _before_publish(sender: str, headers: dict[str, Any], body: Any, **signal: Any) -> None:
     """A message with the running one's id does this run's work if it is the same call."""
     delivery = _delivery_of(headers.get("id"))
-    if not (delivery and delivery.note.mark):
+    if not (delivery and delivery.next_note.mark):
         return
-    note = delivery.note.on_its_own()
+    note = delivery.next_note.on_its_own()
     if not delivery.is_call(sender, args=body[0], kwargs=body[1]):
-        put_note(headers, note._replace(message=""))
+        put_note(headers, note._replace(message_key=""))
         return
     key = _key(headers["id"], headers["retries"])
-    put_note(headers, note._replace(message=key))
-    if key != delivery.message.key:
+    put_note(headers, note._replace(message_key=key))
+    if key != delivery.message.message_key:
         delivery.before_retry(_seconds_until(headers["eta"]))
 
 
@@ -193,7 +195,7 @@ def _delivery_of(task_id: str | None) -> Delivery | None:
 
 
 def _receive(sender: Any, request: Any, **signal: Any) -> None:
-    if getattr(request.task.run, MAY_COME_BACK, False):
+    if may_come_back(request.task.run):
         Envelope.attach_to(request, worker=sender.controller)
     if NOTE in request.request_dict:
         _received.add(request)

@@ -51,6 +51,10 @@ class Claim:
         return next((holder for lock in locks for holder in lock.holders), None)
 
     def hand_over_at_end(self, within: float) -> None:
+        """Have `let_go()` leave it in transit for that long, with no process that holds it.
+
+        Nobody resumes it. A sender replaces it, a worker removes it, or it expires.
+        """
         if self._lease and self.is_taken:
             self._lease.hand_over_at_end(within, _PROOF)
 

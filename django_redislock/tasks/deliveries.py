@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from ..core.epoch import SURE_FOR
 from ..decorators.call import LockedFunction
 from ..exceptions import LockError, LockLost, LockUnavailable
 from ..leases.lease import Lease, state_of
@@ -63,13 +64,13 @@ class Delivery:
         self.rules = rules_of(message.task.function)
         self.ended = False
         self.after_success: list[Callable[[], None]] = []
-        self.note = _trusted_part(message)  # what a message that follows this one will carry
-        self._mark_may_stand = bool(message.note.mark)
+        self.next_note = _trusted_part(message)  # for a message that follows this one
+        self._standing_mark = message.note.mark  # its name, until we know that it has gone
         self._has_successor = False  # a message is queued that carries on its work
-        self._has_twin = self.note.spare
+        self._has_twin = self.next_note.spare
         self._record: RunRecord | None = None
-        if self.rules and self.note.run:
-            self._record = RunRecord(self.note.mark, self.note.run, message.task.name, self.rules)
+        if self.rules and (run := self.next_note.run):
+            self._record = RunRecord(self.next_note.mark, run, message.task.name, self.rules)
         self._calls: list[LockedFunction] = []
         self._lease: Lease | None = None  # once the body has started
         self._retry_mark: Mark | None = None  # while Celery publishes a retry
@@ -89,7 +90,7 @@ class Delivery:
         if self._retry_mark:  # its publish has failed
             self._retry_mark.let_go()
         if lock_lost:
-            self.run_again()
+            self.requeue_after_loss()
         has_done_its_work = succeeded and not self._has_successor
         if self._record:
             self._record.end(has_done_its_work)
@@ -100,9 +101,9 @@ class Delivery:
             self.remove_mark()
 
     def remove_mark(self) -> None:
-        """Unless its body has started, and so has removed it."""
-        if self.rules and self._mark_may_stand:
-            self._mark(self.message.note.mark, self.rules).remove_eventually()
+        """Remove the message's mark, unless the start of its body has done that."""
+        if self.rules and self._standing_mark:
+            self._mark(self._standing_mark, self.rules).remove_eventually()
 
     # What the wrapper tells it.
 
@@ -122,42 +123,46 @@ class Delivery:
     def due_in(self) -> float:
         """How long later requests have postponed this run for."""
         rules = self.rules
-        may_be_postponed = self._mark_may_stand and not self.message.retry
+        may_be_postponed = self._standing_mark and not self.message.retry
         if rules and rules.max_delay and may_be_postponed:
-            return self._mark(self.message.note.mark, rules).due_in()
+            return self._mark(self._standing_mark, rules).due_in()
         return 0
 
     def start_body(self, lease: Lease) -> None:
-        """Raises if the mark may still be there, or if a twin has started first."""
+        """Remove the mark. Raises if it may still be there, or if a twin has started first."""
         message = self.message
-        if self.rules and self._mark_may_stand:
+        if self.rules and self._standing_mark:
+            mark = self._mark(self._standing_mark, self.rules)
             try:
-                self._mark(message.note.mark, self.rules).remove(before=self._come_before_twins)
+                mark.remove(after_look=self._raise_unless_first_twin)
             except TwinHasSucceeded:
-                self._mark_may_stand = False  # any mark that stands is that of a later run
+                self._standing_mark = ""  # any mark that stands is that of a later run
                 raise
-        self._mark_may_stand = False
+        self._standing_mark = ""
         self._lease = lease
-        self.note = self.note.on_its_own()
+        self.next_note = self.next_note.on_its_own()
         if message.is_queued:  # the body may change them, and they may have to be sent again
             message.args = copy.deepcopy(message.args)
             message.kwargs = copy.deepcopy(message.kwargs)
 
-    def _come_before_twins(self, marked: Run) -> None:
-        """Most runs have no spare, and their own mark says so. They need no record."""
+    def _raise_unless_first_twin(self, marked: Run) -> None:
+        """Raises `TwinAtWork` or `TwinHasSucceeded`. `marked` is the run that the mark names."""
         if not self._record:
             return
-        is_own_mark = marked.id == self.note.run
-        if self.note.spare or (is_own_mark and marked.spares):
+        is_own_mark = marked.id == self.next_note.run
+        has_spares = self.next_note.spare or (is_own_mark and marked.spares > 0)
+        if is_own_mark and not has_spares:  # as most runs are, so they need no record
+            return
+        if has_spares:
             self._record.begin()
-        elif not is_own_mark:
+        else:  # its mark has gone, and a spare may have removed it
             self._record.raise_if_twin_has_started()
 
     # Coming back.
 
     def send_again(self, pause: float, after_loss: bool = False) -> bool:
         """False if the queue refuses. This worker then has the only copy, and must keep it."""
-        note = self.note._replace(returns=self.note.returns + 1)
+        note = self.next_note._replace(returns=self.next_note.returns + 1)
         if after_loss:
             note = note._replace(losses=note.losses + 1)
         try:
@@ -186,13 +191,13 @@ class Delivery:
             elif mark.is_taken:  # later requests will depend on it, so it must run
                 note = note.on_its_own()
             self.message.send_again(note, pause)
-            mark.queued_for(pause)
+            mark.keep_at_end(latest_start=pause)
         finally:
             mark.let_go()
         return note
 
     def _twin_has_started(self) -> bool:
-        if self._record and self.note.run:
+        if self._record and self.next_note.run:
             with contextlib.suppress(LockUnavailable):
                 return self._record.exists()
         return False
@@ -202,8 +207,11 @@ class Delivery:
         has_twin = self._has_twin or isinstance(reason, TwinAtWork)
         self.message.step_aside(reason, pause, has_twin=has_twin)
 
-    def run_again(self) -> bool:
-        """After `LockLost`. False if that is to stand as the run's end."""
+    def requeue_after_loss(self) -> bool:
+        """Publish the message again after `LockLost`. False if that is to stand as the run's end.
+
+        While the queue refuses the message, this blocks, for up to `expires`.
+        """
         if not (self.rules and self._deserves_another_run(self.rules)):
             return False
         logger.warning("Task %s has lost its lock, and is queued again.", self.message.task.name)
@@ -221,9 +229,8 @@ class Delivery:
         if self._has_successor or not self.message.can_come_back:
             return False
         max_hold = rules.options.max_hold
-        held_for = monotonic() - state_of(self._lease).holds[0].ticket.granted_at
-        would_overrun_again = max_hold is not None and held_for > 0.9 * max_hold
-        return not would_overrun_again and self.note.losses < _MOST_LOSSES
+        would_overrun_again = max_hold is not None and _worked_for(self._lease) > 0.9 * max_hold
+        return not would_overrun_again and self.next_note.losses < _MOST_LOSSES
 
     # The task's own retry, which Celery publishes.
 
@@ -235,31 +242,38 @@ class Delivery:
     def before_retry(self, starts_in: float) -> None:
         if self.rules and starts_in <= _LONGEST_RETRY:
             task = self.message.task.name
-            self._retry_mark = Mark(self.note.mark, task, self.rules, retry=self.message.id)
+            self._retry_mark = Mark(self.next_note.mark, task, self.rules, retry=self.message.id)
             self._retry_starts_in = max(starts_in, 0)
             self._retry_mark.take()
 
     def after_retry(self) -> None:
         if mark := self._retry_mark:
             self._retry_mark = None
-            mark.queued_for(self._retry_starts_in)
+            mark.keep_at_end(latest_start=self._retry_starts_in)
             mark.let_go()
-            self._followed_by(self.note)
+            self._followed_by(self.next_note)
 
     def _followed_by(self, note: Note) -> None:
         """From now on, the next message answers for the mark."""
-        if note.mark != self.message.note.mark:
+        if note.mark != self._standing_mark:
             self.remove_mark()
-        self.message.note = note
         self._has_successor = True
-        self._mark_may_stand = bool(note.mark)
+        self._standing_mark = note.mark
 
     def _mark(self, name: str, rules: Rules) -> Mark:
         return Mark(name, self.message.task.name, rules, retry=self.message.retry)
 
 
+def _worked_for(lease: Lease) -> float:
+    """Not counting an outage at its end, in which the body may only have waited in doubt."""
+    ticket = state_of(lease).holds[0].ticket
+    in_doubt_from = ticket.session.heard_at + SURE_FOR
+    return min(monotonic(), in_doubt_from) - ticket.granted_at
+
+
 def _trusted_part(message: Message) -> Note:
     note = message.note
-    if note.message != message.key:  # a copy, which may be about another task or other arguments
-        return note.on_its_own()._replace(mark="", names=(), message=message.key)
+    if note.message_key != message.message_key:
+        # It is a copy, which may be about another task or other arguments.
+        return note.on_its_own()._replace(mark="", names=(), message_key=message.message_key)
     return note.on_its_own() if message.is_broadcast else note

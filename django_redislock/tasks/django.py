@@ -25,6 +25,7 @@ from . import deliveries
 from .backlog import PAUSE_IN_OUTAGE
 from .deliveries import Delivery
 from .messages import NOTE, Message, Note, Task
+from .rules import may_come_back
 
 logger = logging.getLogger("django_redislock")
 
@@ -179,7 +180,8 @@ def watch(package: str) -> None:
 
 
 def _begin(task_result: Any, **signal: Any) -> None:
-    if package := package_of(task_result.task):
+    package = package_of(task_result.task)
+    if package and may_come_back(task_result.task.func):
         is_row = type(task_result).__module__ == "django_tasks_db.backend"
         message_class = RowMessage if is_row else DjangoMessage
         Delivery(message_class(task_result, package)).begin()

@@ -76,6 +76,13 @@ class Run(NamedTuple):
         return f"{label}, sent {self.spares + 1} times" if self.spares else label
 
 
+class _Found(NamedTuple):
+    """What a caller met under the mark's name. Unless that will do, the caller publishes."""
+
+    mark: HolderInfo | None  # one that will do, or that the caller's own has replaced
+    will_do: bool
+
+
 class Mark:
     """For one caller. `retry` is the id of its message, if that is one of Celery's retries."""
 
@@ -106,15 +113,18 @@ class Mark:
 
         try:
             found = self._take_unless(will_do, lambda mark: run_after(mark).label(self._task))
-            if found and not self._claim.is_taken:
+            if found.will_do:
                 return None
-            if found and _counts(found) and not self._is_late(found):  # it is only postponed
+            replaced = found.mark
+            if replaced and _counts(replaced) and not self._is_late(replaced):
+                # Its run is only postponed, so ours keeps its expiry.
                 since_then = monotonic() - self._asked_at
-                self._claim.hand_over_at_end((found.expires_in or 0) - since_then)
+                self._claim.hand_over_at_end((replaced.expires_in or 0) - since_then)
                 return None
-            run = run_after(found)
+            # With no mark of ours, as in an outage, publish all the same.
+            run = run_after(replaced)
             result = publish(run)
-            self.queued_for(0 if run.spares else rules.max_delay or rules.delay)
+            self.keep_at_end(latest_start=0 if run.spares else (rules.max_delay or rules.delay))
             return result
         finally:
             self.let_go()
@@ -132,11 +142,10 @@ class Mark:
             return _counts(mark) and fits and due_in > -LATE_AFTER
 
         try:
-            found = self._take_unless(will_do)
-            if found and not self._claim.is_taken:
+            if self._take_unless(will_do).will_do:
                 return None
             result = publish()
-            self.queued_for(starts_in)
+            self.keep_at_end(latest_start=starts_in)
             return result
         finally:
             self.let_go()
@@ -153,17 +162,19 @@ class Mark:
             return _STEP if is_being_postponed else 0
         return self._due_in(mark)
 
-    def remove(self, before: Callable[[Run], None] = lambda run: None) -> None:
+    def remove(self, after_look: Callable[[Run], None] = lambda run: None) -> None:
         """Raises `LockUnavailable` if it may still be there.
 
-        `before` is told the run of each mark that is about to go, and may raise to leave it.
+        `after_look` is called after each look at the name, with the mark's run, or with an empty
+        one if there is no mark. It may raise to leave the mark.
+
         A retry that is waiting keeps its mark, or each failing run would let one more queue.
         """
         try:
             while True:
                 # Not inspect(), which would not wait for a sender that is putting its mark back.
                 mark = self._ask(self._plain_label)
-                before(Run.of(mark))
+                after_look(Run.of(mark))
                 if not mark or self._is_another_retrys(mark):
                     return
                 if self._claim.backend.force_release(self.name, mark.id):
@@ -180,15 +191,16 @@ class Mark:
             give_up_at = monotonic() + self._rules.expires
             _remover(os.getpid()).put((self, give_up_at))
 
-    # The steps of a worker's publish: take the mark, publish, `queued_for()` and `let_go()`.
+    # The steps of a worker's publish: take the mark, publish, `keep_at_end()` and `let_go()`.
 
     def take(self) -> None:
         """For one of Celery's retries."""
         self._take_unless(lambda mark: False)
 
     def take_to_come_back(self, pause: float, run_id: str) -> Run:
-        """Unless the mark lasts long enough. Were it to lapse, runs would pile up behind it.
+        """Take the mark, unless it will outlast the pause as it is.
 
+        Were it to lapse, runs would pile up behind the one that comes back.
         Returns the run of the mark that was there. Ours goes on naming it if it is the caller's.
         """
 
@@ -200,27 +212,28 @@ class Mark:
             run = Run.of(mark)
             return run.label(self._task) if run_id and run.id == run_id else self._plain_label
 
-        return Run.of(self._take_unless(will_do, label_after))
+        return Run.of(self._take_unless(will_do, label_after).mark)
 
     @property
     def is_taken(self) -> bool:
         return self._claim.is_taken
 
-    def queued_for(self, latest_start: float) -> None:
+    def keep_at_end(self, *, latest_start: float) -> None:
+        """Have `let_go()` leave the mark, for a run that is due within that many seconds."""
         self._claim.hand_over_at_end(latest_start + self._rules.expires)
 
     def let_go(self) -> None:
-        """Hand it over if its run is queued, and else free it."""
+        """Hand it over after `keep_at_end()`, and else free it."""
         self._claim.let_go()
 
     def _take_unless(
         self,
         will_do: Callable[[HolderInfo], bool],
         label_after: Callable[[HolderInfo | None], str] | None = None,
-    ) -> HolderInfo | None:
-        """Returns the mark that will do, or that ours has replaced.
+    ) -> _Found:
+        """Set a mark of ours, in place of any that is there, unless that one will do.
 
-        None says that there was no mark, or that ours can't be set.
+        If ours can't be set, as in an outage, the answer is the same as if there was no mark.
         """
         label_after = label_after or (lambda mark: self._plain_label)
         give_up_at = monotonic() + 2 * _PUBLISH_TAKES
@@ -228,14 +241,14 @@ class Mark:
         try:
             while mark := self._ask(label_after(None)):
                 if will_do(mark):
-                    return mark
+                    return _Found(mark, will_do=True)
                 if monotonic() > give_up_at:
                     break
                 if mark.in_transit:
                     with contextlib.suppress(LockLost, LockBusy):  # someone was quicker
                         # In one step, so that no request comes between.
                         self._claim.take(label_after(mark), replacing=mark.id)
-                        return mark
+                        return _Found(mark, will_do=False)
                 elif (mark.held_for or 0) > _PUBLISH_TAKES:
                     self._claim.backend.force_release(self.name, mark.id)
                 else:
@@ -243,7 +256,7 @@ class Mark:
                     pause = min(pause * 2, _LONGEST_PAUSE)
         except LockUnavailable as error:
             logger.warning("%r can't be set, so the task may run once more: %s", self.name, error)
-        return None
+        return _Found(None, will_do=False)
 
     def _ask(self, label: str) -> HolderInfo | None:
         """Take the name if it is free. Returns the mark that is there instead, if it is one."""

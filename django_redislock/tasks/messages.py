@@ -14,6 +14,7 @@ from ..names import Args, Kwargs, Names
 NOTE = "_redislock"
 
 _LONGEST_NAMES = 4096  # characters in all, since brokers limit the size of headers
+_STORED_MESSAGE_KEY = "message"  # the name of that field in a note as it is sent
 
 
 class Note(NamedTuple):
@@ -22,7 +23,7 @@ class Note(NamedTuple):
     mark: str = ""
     prefix: str | None = None  # the sender's namespace. None leaves it to the worker.
     names: Names = ()  # without the prefix. If there are none, the worker makes them.
-    message: str = ""  # the key of the message for which `mark`, `names` and `run` hold
+    message_key: str = ""  # of the message for which `mark`, `names` and `run` hold
     run: str = ""  # the id that a message shares with its spares
     spare: bool = False  # it was sent because an earlier message for its run was late
     returns: int = 0  # how often the run has come back
@@ -32,10 +33,12 @@ class Note(NamedTuple):
     def read(cls, fields: Mapping[str, Any] | None) -> Note:
         known = {name: value for name, value in (fields or {}).items() if name in cls._fields}
         known["names"] = tuple(known.get("names", ()))
+        known["message_key"] = (fields or {}).get(_STORED_MESSAGE_KEY, "")
         return cls(**known)
 
     def write(self) -> dict[str, Any]:
         fields = self._asdict()
+        fields[_STORED_MESSAGE_KEY] = fields.pop("message_key")
         names_fit = sum(map(len, self.names)) <= _LONGEST_NAMES
         fields["names"] = list(self.names) if names_fit else []
         return {name: value for name, value in fields.items() if value or name == "prefix"}
@@ -81,9 +84,10 @@ class Message(ABC):
     id: str
     is_queued: bool  # False if it runs in its sender, which is told of a busy lock
     is_broadcast: bool = False  # other queues have a copy, and would get another if it came back
+    can_expire: bool = False  # the queue drops it after a time that its sender has set
     time_limit: float = math.inf
     retry: str = ""  # its id, if it is one of Celery's retries
-    key: str = ""  # tells it from other messages that may have been given a copy of its note
+    message_key: str = ""  # tells it from others that may have been given a copy of its note
 
     @property
     def can_come_back(self) -> bool:

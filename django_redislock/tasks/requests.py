@@ -47,10 +47,17 @@ class RunRequest:
         transactions = transactions_in_this_thread()
         if not transactions:
             return self._send(note)
+        connections = [transaction.connection for transaction in transactions]
+        for connection in connections:
+            if not connection.in_atomic_block:  # Django has no commit hooks there
+                raise InvalidLock(
+                    f"Task {self._task.name} can't wait for the commit on {connection.alias!r}, "
+                    "where autocommit is off. Commit first, and then call enqueue_once()."
+                )
         self._args, self._kwargs = self._task.serialised(self._args, self._kwargs)
         context = CallersContext()
         after_commit(
-            [transaction.connection for transaction in transactions],
+            connections,
             check=lambda: context.run(self._check_tenant, note),
             action=lambda: context.run(self._send, note),
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import string
 from collections.abc import Callable
 from typing import Any
 
@@ -35,10 +36,10 @@ class Rules(LockedFunction):
         self.expires = expires
         self.has_callable_key = callable(key)
         templates = () if callable(key) else key
-        self._named = {name for template in templates for name in parameters_in(template)}
+        self._named = {name for template in templates for name in _whole_parameters(template)}
 
     def unnamed_arguments(self, args: Args, kwargs: Kwargs, implicit: int) -> Kwargs:
-        """Those that the template doesn't name, but for defaults and the first `implicit` ones.
+        """Those that no template has whole, but for defaults and the first `implicit` ones.
 
         A callable key is trusted to have named all that matter. A wrong call raises `TypeError`.
         """
@@ -62,6 +63,23 @@ class Rules(LockedFunction):
 
 def rules_of(function: Callable[..., object]) -> Rules | None:
     return getattr(function, RULES, None)
+
+
+def may_come_back(function: Callable[..., object]) -> bool:
+    """A worker spends nothing on the messages of other tasks."""
+    return hasattr(function, MAY_COME_BACK)
+
+
+def _whole_parameters(template: str) -> set[str]:
+    """As in `{pk}`. `{row[id]}` and `{day:%Y}` give one name to arguments that differ."""
+    parameters = parameters_in(template)
+    if not parameters:  # its braces may be text
+        return set()
+    return {
+        field
+        for _, field, format_spec, conversion in string.Formatter().parse(template)
+        if field and field in parameters and not (format_spec or conversion)
+    }
 
 
 def _is_default(value: object, parameter: inspect.Parameter) -> bool:

@@ -25,7 +25,7 @@ from .deliveries import Delivery
 from .marks import Mark
 from .merging import mark_name, variant_of
 from .messages import NOTE, Note
-from .queues import watch_queues
+from .queues import refuse_a_run_on_old_celery, watch_queues
 from .rules import MAY_COME_BACK, Rules
 from .twins import SecondDelivery, TwinAtWork, TwinHasSucceeded
 
@@ -45,10 +45,13 @@ def wrap_for_queues(locked: LockedFunction) -> Any:
     return wrapper
 
 
-async def _come_back(
+async def _step_aside_or_pause(
     delivery: Delivery, reason: LockError | None, pause: float, port: Port
 ) -> None:
-    """End the delivery by raising. If the message must stay here, return after a short pause."""
+    """Send the message again, and raise to end its delivery.
+
+    Only if it can't be sent does this return, after a short pause, for the caller to try again.
+    """
     pause = max(pause, _SHORTEST_PAUSE)
     if delivery.message.can_come_back:
         if not delivery.message.task.can_defer:
@@ -73,15 +76,16 @@ class SkippingCall(Call):
         if not delivery:
             return await super().start(scope, port)
         message = delivery.message
-        second = SecondDelivery(message.key, message.task.name, self.locked.options.using)
-        if delivery.note.returns and await port.call(second.is_needless):
+        second = SecondDelivery(message.message_key, message.task.name, self.locked.options.using)
+        if delivery.next_note.returns and await port.call(second.is_needless):
             message.leave_to_twin()
         while True:
             try:
                 has_lock = await super().start(scope, port)
             except TwinAtWork as busy:
                 await port.call(second.announce)
-                await _come_back(delivery, busy, pause_after(busy, delivery.note.returns), port)
+                pause = pause_after(busy, delivery.next_note.returns)
+                await _step_aside_or_pause(delivery, busy, pause, port)  # normally raises
                 continue
             if has_lock:
                 delivery.after_success.append(second.tell_of_success)
@@ -97,7 +101,7 @@ class SkippingCall(Call):
         delivery = deliveries.running()
         if not (delivery and delivery.is_for(self.locked)):
             return None
-        return delivery if delivery.message.key and delivery.message.can_come_back else None
+        return delivery if delivery.message.message_key and delivery.message.can_come_back else None
 
     async def _is_held_by_twin(self, busy: LockBusy, port: Port) -> bool:
         """A holder that rests has succeeded, so a skip for it claims nothing too soon."""
@@ -122,7 +126,9 @@ class RetryingCall(Call):
         delivery = deliveries.running()
         if delivery and delivery.is_for(locked):
             self._delivery = delivery
-            self._note = delivery.note
+            self._note = delivery.next_note
+        else:
+            refuse_a_run_on_old_celery(locked.function)
 
     def run(self) -> Any:
         with self._calling():
@@ -149,8 +155,8 @@ class RetryingCall(Call):
                 return False
             except (LockBusy, LockUnavailable, LockLost) as error:
                 reason = error
-                pause = pause_after(error, delivery.note.returns)
-            await _come_back(delivery, reason, pause, port)
+                pause = pause_after(error, delivery.next_note.returns)
+            await _step_aside_or_pause(delivery, reason, pause, port)  # normally raises
 
     async def _due_in(self, delivery: Delivery, port: Port) -> float:
         return 0
@@ -167,7 +173,9 @@ class RetryingCall(Call):
         except TwinAtWork:
             raise
         except LockBusy as busy:
-            patience = patience_for(busy.holder, delivery.note.returns, delivery.message.time_limit)
+            patience = patience_for(
+                busy.holder, delivery.next_note.returns, delivery.message.time_limit
+            )
             if not (patience and busy.name):
                 raise
             place = await port.call(take_place_in_line, busy.name, options.using, self.label())
@@ -180,13 +188,14 @@ class RetryingCall(Call):
 
     async def _take(self, wait: float | None, scope: Scope, port: Port) -> Lease:
         locked = self.locked
-        names = await port.call_in_orm_thread(self._stored_names)
+        names = await port.call_in_orm_thread(self._settle_names)
         request = LeaseRequest(
             names, locked.options, wait=wait, label=self.label(), key=locked.key, has_namespace=True
         )
         return await request.acquire(port, scope)
 
-    def _stored_names(self) -> Names:
+    def _settle_names(self) -> Names:
+        """Returns them as they are stored."""
         names = self.locked.names(self.args, self.kwargs)
         return in_namespace(names, get_backend(self.locked.options.using).config)
 
@@ -204,24 +213,24 @@ class UniqueCall(RetryingCall):
         try:
             return super().run()
         except LockLost as error:
-            run_blocking(self._come_back_after_loss(error, BLOCKING))
+            run_blocking(self._step_aside_after_loss(error, BLOCKING))
             raise
 
     async def arun(self, work: Any = None) -> Any:
         try:
             return await super().arun(work)
         except LockLost as error:
-            await self._come_back_after_loss(error, ASYNC)
+            await self._step_aside_after_loss(error, ASYNC)
             raise
 
-    async def _come_back_after_loss(self, error: LockLost, port: Port) -> None:
-        """End the delivery by raising, unless the loss is to be raised."""
+    async def _step_aside_after_loss(self, error: LockLost, port: Port) -> None:
+        """Send the message again, and raise to end its delivery. Returns if the loss stands."""
         # An open transaction must roll back, and could take the message with it.
         # The end of the delivery then sends it.
         transactions = await port.call_in_orm_thread(transactions_in_this_thread)
         if transactions or not self._delivery:
             return
-        if await port.call_in_orm_thread(self._delivery.run_again):
+        if await port.call_in_orm_thread(self._delivery.requeue_after_loss):
             self._delivery.step_aside(error, PAUSE_IN_OUTAGE)
 
     async def _due_in(self, delivery: Delivery, port: Port) -> float:
@@ -246,8 +255,11 @@ class UniqueCall(RetryingCall):
             raise
         return lease
 
-    def _stored_names(self) -> Names:
-        """The sender's, as far as the note has them. What it lacks is filled in."""
+    def _settle_names(self) -> Names:
+        """They are the sender's, as far as the note has them.
+
+        What it lacks is worked out here, and written into the note for a message that follows.
+        """
         note = self._note
         names = note.names or self.locked.names(self.args, self.kwargs)
         if note.prefix is None:
@@ -257,11 +269,13 @@ class UniqueCall(RetryingCall):
         if delivery := self._delivery:
             prefix = stored[0].removesuffix(names[0])
             mark = note.mark or self._mark_name(stored, prefix, delivery)
-            delivery.note = delivery.note._replace(mark=mark, prefix=prefix, names=names)
+            delivery.next_note = delivery.next_note._replace(mark=mark, prefix=prefix, names=names)
         return stored
 
     def _mark_name(self, stored: Names, prefix: str, delivery: Delivery) -> str:
         """For a message that was sent without a mark. Once it comes back, requests can merge."""
+        if delivery.message.can_expire:  # it would take those requests with it
+            return ""
         task = delivery.message.task
         unnamed = self.locked.unnamed_arguments(
             self.args, self.kwargs, implicit=len(task.implicit_args)

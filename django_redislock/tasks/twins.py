@@ -8,8 +8,8 @@ The first twin to start holds a *record*, which is a lock with that id in its na
 rests after a success, and is freed by a failure or a death. A later twin steps aside for a record
 that rests, comes back later while it is held, and otherwise runs. So a lost record costs a run.
 
-No request is lost by stepping aside, because the mark of a run is set once and never anew. Each
-request that it has absorbed came before the first twin removed it, and so before that run began.
+No request is lost by stepping aside, because once a run's mark is removed, no later mark names that
+run. So each request that has merged into the run came before its first twin began.
 """
 
 from __future__ import annotations

@@ -4,7 +4,14 @@ import threading
 
 import pytest
 
-from django_redislock import LockUnavailable, distributed_lock, get_lock, list_locks
+from django_redislock import (
+    LockLost,
+    LockUnavailable,
+    current_lease,
+    distributed_lock,
+    get_lock,
+    list_locks,
+)
 from django_redislock.backends import get_backend
 from django_redislock.tasks import enqueue_once, unique
 
@@ -122,6 +129,24 @@ def test_an_outage_loses_no_request_and_no_run(queue, reindex, server):
     assert isinstance(queue.run_next(), LockUnavailable)
     server.start()
     assert queue.run_next() == "ran"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_outage", [True, False])
+def test_an_outage_that_lasts_until_max_hold_is_no_overrun(queue, server, has_outage):
+    @queue.task(name="reindex")
+    @unique("reindex", max_hold=5)
+    def reindex():
+        lease = current_lease()
+        if has_outage:
+            server.kill()
+        wait_until(lambda: lease.lost, pause=0.05)  # as a write would wait
+        if has_outage:
+            server.start()
+
+    enqueue_once(reindex)
+    assert isinstance(queue.run_next(), LockLost)
+    assert len(queue) == (1 if has_outage else 0)
 
 
 def test_a_body_does_not_start_while_its_mark_may_stand(queue, reindex, monkeypatch):

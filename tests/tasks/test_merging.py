@@ -75,12 +75,41 @@ def test_the_name_of_a_mark_with_other_arguments_is_a_stored_format(queue):
     assert mark.name == "sync:7#queued:sync(c0c57ada3770c15a1c246416d0a75bab)"
 
 
-@pytest.mark.parametrize("key", [lambda self, pk, **others: f"sync:{pk}", "sync:{pk}:{full!s:.0}"])
+@pytest.mark.parametrize("key", [lambda self, pk, **others: f"sync:{pk}", "sync:{pk}:{full}"])
 def test_a_callable_key_and_a_named_parameter_merge_by_the_name_alone(queue, key):
     sync = define(queue, key)
-    enqueue_once(sync, 7)
-    enqueue_once(sync, 7, full=True)
+    enqueue_once(sync, 7, full=1)
+    enqueue_once(sync, 7, full="1")
     assert len(queue) == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "one", "other"),
+    [
+        ("sync:{pk[account]}", {"account": 7, "page": 1}, {"account": 7, "page": 2}),
+        ("sync:{pk.year}", datetime.date(2030, 1, 1), datetime.date(2030, 1, 2)),
+        ("sync:{pk:%Y-%m}", datetime.date(2030, 1, 1), datetime.date(2030, 1, 2)),
+        ("sync:{pk!s:.1}", 71, 72),
+    ],
+)
+def test_requests_that_differ_outside_the_named_part_of_an_argument_do_not_merge(
+    queue, key, one, other
+):
+    sync = define(queue, key)
+    for value in (one, other) * 2:
+        enqueue_once(sync, value)
+    assert [message["args"] for message in queue] == [[one], [other]]
+
+
+def test_no_request_merges_into_a_plain_message_that_can_expire(queue):
+    sync = define(queue)
+    sync.apply_async((7,), queue="slow", expires=600)
+    with held_elsewhere("sync:7"):
+        queue.run_next()
+    enqueue_once(sync, 7)
+    queue.expire(queue.popleft())
+    assert [queue.run_next() for _ in range(len(queue))] == [(7, False)]
+    assert list_locks() == []
 
 
 def test_a_plain_delay_that_comes_back_stands_only_for_its_own_arguments(queue):

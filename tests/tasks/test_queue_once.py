@@ -402,7 +402,7 @@ def test_a_run_removes_a_mark_that_a_request_has_just_replaced(queue, define, mo
         monkeypatch.undo()
         mark = Mark(MARK, "reindex", rules_of(reindex.run))
         mark.take()
-        mark.queued_for(30)
+        mark.keep_at_end(latest_start=30)
         mark.let_go()
         return backend.force_release(*args)
 
@@ -557,7 +557,7 @@ class TestTransactions:
         cleanup.callback(transaction.set_autocommit, True)
         with transaction.get_connection().cursor() as cursor:
             cursor.execute("SELECT 1")
-        with pytest.raises(transaction.TransactionManagementError):
+        with pytest.raises(InvalidLock, match="autocommit is off"):
             enqueue_once(reindex, 7)
         assert (list(queue), list_locks()) == ([], [])
         transaction.commit()

@@ -145,6 +145,14 @@ def test_a_handed_over_task_that_is_delivered_again_finishes(site):
     assert is_free("handed:import")
 
 
+def test_a_handed_over_task_that_is_retried_finishes(site):
+    site.board.client.set("fail once retried", "")
+    site.request("handed", "retried", job="retried")
+    await_done(site, "retried")
+    assert [len(site.history(event, "retried")) for event in ("received", "began")] == [2, 1]
+    assert is_free("handed:retried")
+
+
 def test_a_run_gets_past_a_worker_that_is_stopped_or_killed_and_a_deep_queue_gives_one(site):
     def ask(name):
         return site.request("unique", name, queue=name)

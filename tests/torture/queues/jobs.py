@@ -8,10 +8,10 @@ import faulthandler
 import signal
 import time
 
-from django_redislock import LockLost, current_lease, distributed_lock, resume
+from django_redislock import LockLost, LockUnavailable, current_lease, distributed_lock, resume
 from django_redislock.tasks import unique
 
-from ...support.board import await_go, report
+from ...support.board import await_go, board, report
 
 TTL = 10  # so that the lock of a killed worker is soon free
 LIMITS = {"limited": 2}
@@ -46,6 +46,8 @@ def define(register, options_seen):
         except LockLost:
             lease = distributed_lock(f"handed:{name}", ttl=TTL, wait=60).acquire()
         with lease:
+            if board().delete(f"fail once {job}"):
+                raise LockUnavailable("The test has asked for a retry.")
             return run(name, job, seconds, payload)
 
     locks = {
