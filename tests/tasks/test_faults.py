@@ -172,7 +172,7 @@ def test_a_mark_is_removed_after_an_outage_that_its_message_ended_in(queue, rein
 @pytest.mark.slow
 def test_a_worker_of_the_previous_release_runs_our_message(queue, reindex, cleanup):
     enqueue_once(reindex)
-    message = {key: queue[0][key] for key in ("id", "name", "args", "kwargs", "headers", "retries")}
+    message = {key: queue[0][key] for key in ("wire", "route")}
     worker = OtherRelease(release("0.2"), previous_release.run, message)
     cleanup.callback(worker.kill)
     assert worker.recv() == "ran"

@@ -262,7 +262,8 @@ def test_a_run_for_tomorrow_does_not_stand_in_for_today(site, jobs):
     enqueue_once(jobs.records, {"id": "a"})
     site.await_events("ran")
     assert DBTaskResult.objects.filter(id=waiting.id, status="READY").delete()[0] == 1
-    assert force_release(f"a#queued:{tomorrow.module_path}@later")
+    [mark] = list_locks(f"a#queued:{tomorrow.module_path}*@later")
+    assert force_release(mark.name)
 
 
 @pytest.mark.versions
