@@ -89,6 +89,8 @@ class Exchange:
         if may_edit and changed and not changed[0].needs_whole_row:
             written = [lock for lock in changed if self._table.edit(lock)]
         else:
+            for lock in changed:
+                lock.bring_readers_along()
             written = self._table.write(changed)
         beaten = set(changed) - set(written)
         for lock in beaten:

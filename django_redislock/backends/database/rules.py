@@ -2,8 +2,9 @@
 
 A `Lock` is made from what one statement has read. Requests change it, and it notes what must
 then be written: to the lock's row, and to the line of waiters. A waiter whose turn has come is
-*admitted*, which keeps rivals behind it until it asks again or its short lease ends. Only if
-someone behind it can share the lock, and gets there first, is it made a holder in its absence.
+*admitted*, which keeps rivals behind it until it asks again or its short lease ends. It is made
+a holder in its absence only if it shares the lock: when someone behind it gets there first, or for
+a reader, whenever the row is written whole.
 
 After a failover the row may be an old one. A holder's ticket from an earlier epoch is then
 *unconfirmed*: its process may be about to renew it, or may have released it. Nothing is granted
@@ -255,6 +256,12 @@ class Lock:
         """The ids of those who need only ask."""
         offered = [ticket for ticket in self.holders.values() if ticket.offered]
         return [ticket.id for ticket in (*offered, *self.admitted())]
+
+    def bring_readers_along(self) -> None:
+        """As its row is written whole anyway. A far reader would lose race after race for it."""
+        for ticket in self.admitted():
+            if ticket.mode == SHARED:
+                self._offer(ticket)
 
     def keep_only_arrivals(self) -> None:
         """The write of its row has lost a race. Newcomers then join the line, so none starves."""

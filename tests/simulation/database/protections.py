@@ -73,7 +73,7 @@ PROTECTIONS = {
         "lock in changed if lock in beaten",
         "lock in ()",
     ),
-    "readers-bring-others-along": ("far_asker", Lock.ask, "self._offer(ahead)", "pass"),
+    "readers-bring-others-along": ("far_asker", Lock._offer, "expires = min(", "return; ("),
     "renewal-is-an-edit": ("far_reader", Exchange._settle, "may_edit=True", "may_edit=False"),
     "poller-waits-for-recovery": (
         "hidden_failover",

@@ -22,6 +22,12 @@ def test_no_promise_is_broken():
 
 
 @pytest.mark.slow
+def test_a_far_reader_is_brought_along_by_releases_too():
+    result = simulate(50136)
+    assert not result.violation, result.story()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("protection", PROTECTIONS)
 def test_it_fails_without_each_protection(protection):
     plot = PROTECTIONS[protection][0]
