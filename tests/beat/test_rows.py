@@ -14,10 +14,11 @@ from ..support.waiting import wait_until
 from .rows import add, add_one_off, admin_action, cron, edit, every, stored
 from .simulation import DAY, HOUR, STOCK
 
-pytestmark = [
-    pytest.mark.parametrize("kind", ["database"]),
-    pytest.mark.parametrize("vendor", [None, pytest.param("mariadb", marks=pytest.mark.slow)]),
-]
+pytestmark = pytest.mark.parametrize("kind", ["database"])
+# For what the database itself takes part in: its stored times, its keys and its row locks.
+on_mariadb_too = pytest.mark.parametrize(
+    "vendor", [None, pytest.param("mariadb", marks=pytest.mark.slow)]
+)
 
 
 def refuse(*args, **kwargs):
@@ -46,6 +47,7 @@ def test_a_row_is_added_edited_disabled_renamed_and_deleted(world, beats):
     assert world.sent() == [11, 21, 36, 53, 69, 117]
 
 
+@on_mariadb_too
 def test_the_row_counts_the_runs_of_all_beats(world):
     add(interval=every(10), expires=world.at(45))
     world.start_beats(3)
@@ -80,6 +82,7 @@ def test_saving_an_outdated_copy_of_the_row_repeats_nothing(world, name):
     assert world.sent() == [10, 20, 30]
 
 
+@on_mariadb_too
 def test_a_row_renamed_during_a_claim_is_sent_once(world):
     add(interval=every(30))
     first, second = world.start_beats(2)
@@ -89,6 +92,7 @@ def test_a_row_renamed_during_a_claim_is_sent_once(world):
     assert world.sent() == [30, 60, 90]
 
 
+@on_mariadb_too
 def test_a_change_stamped_by_a_slower_clock_is_noticed(world):
     add(interval=every(10))
     world.start_beats(2)
@@ -112,6 +116,7 @@ def test_an_edited_entry_that_never_ran_starts_afresh(world):
     assert world.sent() == []
 
 
+@on_mariadb_too
 def test_a_one_off_task_runs_once_each_time_it_is_set_up(world):
     world.start_beats(3)
     add_one_off(world, at=3)
@@ -173,6 +178,7 @@ def test_a_one_off_task_waits_for_redis(world, server):
     assert world.sent() == [5]
 
 
+@on_mariadb_too
 def test_ticks_that_cannot_be_written_are_sent_and_written_later(world):
     add_one_off(world, at=2)
     add("periodic", interval=every(2))
@@ -202,6 +208,7 @@ def test_only_enabled_rows_keep_their_state(world, monkeypatch):
 
 @pytest.mark.parametrize("zone", ["UTC", "Asia/Tokyo", "America/Chicago"])
 @pytest.mark.parametrize("tz_aware", [False, True])
+@on_mariadb_too
 def test_without_time_zone_support(world, settings, zone, tz_aware):
     settings.USE_TZ, settings.DJANGO_CELERY_BEAT_TZ_AWARE = False, tz_aware
     settings.TIME_ZONE = zone
@@ -266,6 +273,7 @@ def test_a_paused_row_gets_a_new_start_time(world, start):
 
 
 @pytest.mark.parametrize("same_key", [False, True])
+@on_mariadb_too
 def test_a_row_is_deleted_and_made_again(world, start, same_key):
     row = add(interval=every(DAY), start_time=world.at(5))
     start()
@@ -315,6 +323,7 @@ def test_a_crontab_waits_for_the_first_match_after_its_start_time(world):
     assert world.sent() == [30, 90]
 
 
+@on_mariadb_too
 def test_two_rows_swap_names_before_their_ticks_are_written(world):
     add(interval=every(10))
     add("other", interval=every(15))
