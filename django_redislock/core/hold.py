@@ -84,13 +84,20 @@ class Hold:
         """Stay taken until this long after the grant."""
         self._rest_until = max(self._rest_until, self.ticket.granted_at + min_hold)
 
-    def hand_over(self, within: float, proof: str) -> None:
-        """Stay taken this long after the release, for whoever has the proof."""
-        self._within = within
-        self._proof = proof
+    def drop_lease(
+        self, now: float, lease_id: int, min_hold: float, hand_over: tuple[float, str] | None
+    ) -> Ticket | None:
+        """For `Keeper.release`, which has the mutex. The last lease releases the ticket.
 
-    def release(self, now: float) -> Ticket:
-        """For `Keeper.release`, which has the mutex."""
+        `hand_over` says how long to stay taken after that, and for whoever has which proof.
+        """
+        if min_hold:
+            self.rest_for(min_hold)
+        if hand_over:
+            self._within, self._proof = hand_over
+        self.leases.pop(lease_id, None)
+        if self.leases:
+            return None
         rest_until = now + self._within if self._proof else self._rest_until
         if self.ticket.release(now, rest_until, self._proof):
             self.keeper.table.file(self.ticket)

@@ -23,7 +23,7 @@ import random
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ..backends.base import BaseBackend
 from ..contract.messages import (
@@ -45,14 +45,19 @@ from .schedule import Schedule, Urgency
 from .table import BATCH, TicketTable
 from .ticket import CHECK_IN_EVERY, HOLDING, RELEASED_SURE, RESTING, Ticket
 
-if TYPE_CHECKING:
-    from .hold import Hold
-
 logger = logging.getLogger("django_redislock")
 
 _TICKETS_PER_EXCHANGE = 5 * BATCH
 _SHORTEST_TIMEOUT = 0.05
 _PAUSE_BETWEEN_REVIEWS = 0.001  # lets other threads have the mutex
+
+
+class SharedHold(Protocol):
+    """What the keeper needs of a `Hold`, whose module imports this one."""
+
+    def drop_lease(
+        self, now: float, lease_id: int, min_hold: float, hand_over: tuple[float, str] | None
+    ) -> Ticket | None: ...
 
 
 class _Server:
@@ -147,7 +152,7 @@ class Keeper:
 
     def release(
         self,
-        holds: Iterable[Hold],
+        holds: Iterable[SharedHold],
         lease_id: int,
         min_hold: float = 0,
         hand_over: tuple[float, str] | None = None,
@@ -160,13 +165,8 @@ class Keeper:
         with self.mutex:
             now = self.clock()
             for hold in holds:
-                if min_hold:
-                    hold.rest_for(min_hold)
-                if hand_over:
-                    hold.hand_over(*hand_over)
-                hold.leases.pop(lease_id, None)
-                if not hold.leases:
-                    released.append(hold.release(now))
+                if ticket := hold.drop_lease(now, lease_id, min_hold, hand_over):
+                    released.append(ticket)
         return released
 
     def ask(self, tickets: Sequence[Ticket]) -> Request:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 from typing import Any
 
-from asgiref.sync import iscoroutinefunction
 from django.core.management.base import BaseCommand
 
 from ..exceptions import InvalidLock
 from ..leases.options import Options
-from ..leases.runners import on_event_loop
-from .call import Call, Key, LockedFunction, resolve
-from .generators import NOT_A_CONTEXT_MANAGER, async_generator_function, generator_function
+from .call import Call, Key, LockedFunction
+from .generators import NOT_A_CONTEXT_MANAGER
+from .wrappers import wrap
 
 _TASK_QUEUES = {
     "celery.": "Celery's",
@@ -25,7 +23,6 @@ _TASK_QUEUES = {
     "procrastinate.": "Procrastinate's",
     "taskiq.": "Taskiq's",
 }
-_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 _CONTEXT_MANAGER_HELPERS = (
     contextlib.contextmanager(iter).__code__,
     contextlib.asynccontextmanager(aiter).__code__,
@@ -43,42 +40,9 @@ def decorate(target: Any, key: Key, options: Options) -> Any:
     locked = LockedFunction(target, key, options)
     if options.on_busy == "raise":
         return wrap(locked, Call)
-    from ..tasks.runs import wrap_for_queues  # late, since the tasks are built on this module
+    from ..tasks.runs import wrap_for_queues  # late, since the tasks are built on this folder
 
     return wrap_for_queues(locked)
-
-
-def wrap(locked: LockedFunction, make_call: type[Call]) -> Any:
-    """A function of the same kind as the target, since frameworks ask what kind a view is."""
-    target = locked.function
-    has_methods = locked.options.methods is not None
-    wraps_async_generator = inspect.isasyncgenfunction(inspect.unwrap(target))
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if has_methods and locked.is_exempt(args, kwargs):
-            return target(*args, **kwargs)
-        if wraps_async_generator and on_event_loop():  # which a wait here would block
-            return async_generator_function(async_wrapper)(*args, **kwargs)
-        return make_call(locked, args, kwargs).run()
-
-    async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
-        if has_methods and locked.is_exempt(args, kwargs):
-            return await resolve(target(*args, **kwargs))
-        return await make_call(locked, args, kwargs).arun()
-
-    chosen: Any = wrapper
-    if iscoroutinefunction(target):
-        chosen = async_wrapper
-    elif inspect.isgeneratorfunction(target):
-        chosen = generator_function(wrapper)
-    elif inspect.isasyncgenfunction(target):
-        chosen = async_generator_function(async_wrapper)
-    functools.update_wrapper(chosen, target)
-    # Celery checks a task's arguments by this, and does not follow __wrapped__.
-    # method_decorator would copy that of its stand-in function onto the real method.
-    if locked.signature != _ANY_ARGUMENTS:
-        chosen.__signature__ = locked.signature
-    return chosen
 
 
 def refuse_a_task(target: Any) -> None:

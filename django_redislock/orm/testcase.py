@@ -8,14 +8,28 @@ Django doesn't document.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ..exceptions import LockError
 from .statements import may_write
-from .transaction import FAILED, SUCCEEDED, Connection, Ending, GuardedLease
+from .transaction import FAILED, SUCCEEDED, Connection, Ending, GuardedLease, Transaction
 
-if TYPE_CHECKING:
-    from .guard import Guard
+
+class Guard(Protocol):
+    """What this module needs of the one in `guard.py`, which imports it."""
+
+    connection: Connection
+    transaction: Transaction
+
+    def allow_statement(self, holders: Sequence[GuardedLease], sql: object) -> None: ...
+
+    def is_fenced_by(self, holders: Sequence[GuardedLease]) -> bool: ...
+
+    def check_hooks(self) -> None: ...
+
+    def allow_commit(self) -> None: ...
+
+    def end_transaction(self, ending: Ending) -> None: ...
 
 
 def has_own_block(connection: Connection) -> bool:

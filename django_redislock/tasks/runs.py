@@ -12,7 +12,7 @@ from typing import Any
 from ..backends import get_backend
 from ..core.ports import ASYNC, BLOCKING, Port, run_blocking
 from ..decorators.call import Call, LockedFunction
-from ..decorators.decorator import wrap
+from ..decorators.wrappers import wrap
 from ..exceptions import LockBusy, LockError, LockLost, LockUnavailable
 from ..leases.acquire import LeaseRequest, withdraw
 from ..leases.lease import Lease

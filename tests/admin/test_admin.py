@@ -322,10 +322,10 @@ def test_a_garbled_selection_is_a_bad_request(operator, field):
     assert operator.post(RELEASE, {"locks": field, "confirmed": "yes"}).status_code == 400
 
 
-def test_with_redis_down_the_pages_say_so(server, start_redis, settings, operator, take):
+def test_with_redis_down_the_pages_say_so(server, start_redis, settings, operator, holder):
     settings.CACHES = {**settings.CACHES, "other": start_redis().caches["default"]}
     settings.REDISLOCK = {"default": {}, "other": {"CACHE": "other"}}
-    take("a", ttl=600)
+    holder("a", ttl=600)  # in this process, its release would wait for Redis
     listing = operator.get(LOCKS)
     [url], confirmation = links(listing), select_all(operator)
     server.kill()

@@ -63,6 +63,7 @@ def exercise(spawn, threads):
     return exercise
 
 
+@pytest.mark.versions
 @pytest.mark.slow
 def test_tls(start_redis, use_redis, tmp_path, exercise):
     _, port, cert = start_with_tls(start_redis, tmp_path)
@@ -219,6 +220,7 @@ class TestSentinel:
         use_redis(sentinels.url, lock={"REPLICAS": 1}, **sentinels.options)
         return sentinels
 
+    @pytest.mark.versions
     @pytest.mark.slow
     def test_every_mode(self, sentinels, exercise):
         exercise()
@@ -281,6 +283,7 @@ class TestCluster:
         use_redis(cluster.urls, **cluster.options)
         return cluster
 
+    @pytest.mark.versions
     @pytest.mark.slow
     def test_every_mode_and_any_name(self, cluster, exercise, settings):
         cache.set("x", 1)

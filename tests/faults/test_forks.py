@@ -77,6 +77,7 @@ with distributed_lock("parent", wait=10):  # the keeper's greenlet must not rene
 """
 
 
+@pytest.mark.versions
 @pytest.mark.slow
 def test_greenlets_contend_and_a_fork_stops_the_keeper(server):
     logged = r"Lock 'parent' expired without a release by .*\n"

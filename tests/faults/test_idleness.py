@@ -100,6 +100,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.versions
 @pytest.mark.slow
 def test_a_greenlet_joins_again(server):
     assert output_of(GEVENT_PROGRAM) == ["1", "1"]

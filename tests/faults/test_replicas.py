@@ -68,10 +68,11 @@ def test_grants_go_on_when_the_replica_has_gone(server, attach):
 def test_wait_is_in_the_same_write_as_the_script(proxy, attach):
     attach()
     assert is_free()
-    proxy.writes = []
-    assert is_free()
-    [acquire] = [data for data in proxy.writes if scripts.ACQUIRE.sha in data]
-    [unlock] = [data for data in proxy.writes if scripts.UNLOCK.sha in data]
+    with distributed_lock("b"):  # or an ask that overtakes its subscription would be repeated
+        proxy.writes = []
+        assert is_free()
+        [acquire] = [data for data in proxy.writes if scripts.ACQUIRE.sha in data]
+        [unlock] = [data for data in proxy.writes if scripts.UNLOCK.sha in data]
     assert b"\r\nWAIT\r\n" in acquire
     assert b"\r\nWAIT\r\n" not in unlock
 

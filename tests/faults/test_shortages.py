@@ -114,6 +114,7 @@ def test_no_lock_is_granted_without_the_threads_to_renew_it(server, spawn, on_lo
     assert last == "granted"
 
 
+@pytest.mark.versions
 @pytest.mark.slow
 def test_a_cancelled_acquire_leaves_a_holder_its_connection_to_a_full_server(proxy, server, spawn):
     # Another process begins the first roll call, whose answer could open a second connection here.

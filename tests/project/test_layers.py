@@ -12,7 +12,7 @@ from ..support.children import ROOT
 PACKAGE = ROOT / "django_redislock"
 LAYOUT = (ROOT / "CONTRIBUTING.md").read_text().partition("## Layout")[2].partition("\n## ")[0]
 ALLOWED_UPWARDS = {
-    ("decorators/decorator.py", "tasks"),  # late, for on_busy="retry"
+    ("decorators/decorator.py", "tasks"),  # late, for an on_busy
     ("exceptions.py", "contract"),  # for the type checker alone
 }
 
@@ -92,7 +92,6 @@ def test_decisions_need_no_clock_thread_or_socket(module):
     assert not [name for name in imported if name.startswith("django_redislock.utils")]
 
 
-@pytest.mark.slow
 def test_no_modules_import_each_other_in_a_circle():
     """Not even for a type checker. A package may import its own modules, and they their package."""
     paths = {

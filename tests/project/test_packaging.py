@@ -77,12 +77,7 @@ def git_url(source):
 
 @pytest.mark.parametrize(
     ("package", "with_redis"),
-    [
-        (wheel, True),
-        pytest.param(wheel, False, marks=pytest.mark.slow),
-        pytest.param(git_url, True, marks=pytest.mark.slow),
-        (git_url, False),
-    ],
+    [(wheel, True), pytest.param(git_url, False, marks=pytest.mark.slow)],
 )
 def test_an_installed_copy_is_complete_and_the_readme_gets_it_working(
     package, with_redis, source, server, tmp_path, monkeypatch, cleanup

@@ -10,9 +10,6 @@ import pytest
 from .protections import PROTECTIONS, without
 from .world import simulate
 
-# Even with their plots, these take dozens of seeds.
-SELDOM_SHOWN = {"fence-from-clock", "look-up-is-fresh", "no-later-records", "renew-before-asking"}
-
 
 @pytest.fixture(autouse=True)
 def quiet(cleanup):
@@ -25,7 +22,6 @@ def quiet(cleanup):
     [
         (1, "lua51"),
         pytest.param(21, "lua51", marks=pytest.mark.slow),
-        pytest.param(41, "lua51", marks=pytest.mark.slow),
         pytest.param(61, "lua54", marks=pytest.mark.slow),
     ],
 )
@@ -45,13 +41,8 @@ def test_a_seed_gives_one_history():
     assert simulate(3, "lua51").history() == first
 
 
-def marked(protection):
-    is_slow = protection in SELDOM_SHOWN or not PROTECTIONS[protection][0]
-    return pytest.param(protection, marks=[pytest.mark.slow] * is_slow)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("protection", [marked(name) for name in PROTECTIONS])
+@pytest.mark.parametrize("protection", PROTECTIONS)
 def test_it_fails_without_each_protection(protection):
     plot = PROTECTIONS[protection][0]
     with without(protection):

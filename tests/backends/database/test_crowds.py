@@ -219,6 +219,8 @@ def test_a_list_that_loses_a_race_keeps_none_of_its_names(use_database, kind, sp
     assert all(map(is_free, "ab"))  # so that some have rows, and some have none
     dialect = PostgreSQLTable if kind == "postgresql" else Table
     rival, write = spawn(programs.obey), dialect.write
+    for order in ("take", "release"):  # its start must not count towards our statement's time
+        assert rival.ask((order, "warm-up", {}))
 
     def be_overtaken_and_write(table, locks):
         if len(locks) == 3:
