@@ -41,24 +41,22 @@ class PrimaryReadRouter:
             return None
         project = ConnectionRouter([one for one in router.routers if one is not self])
         chosen = project.db_for_read(model, **hints)
-        copies = _copies_of(chosen)
-        if not copies:
+        if not _has_a_copy(chosen):
             return chosen
         try:
             primary = project.db_for_write(model, **hints)
         except Exception:  # that is how a router says that a model is never written
             return chosen
-        return primary if primary in copies else chosen
+        return primary if _are_copies(chosen, primary) else chosen
 
 
-def _copies_of(alias: str) -> list[str]:
-    others = [other for other in connections.settings if other != alias]
-    if alias not in connections.settings:
-        return []
-    return [other for other in others if _are_copies(alias, other)]
+def _has_a_copy(alias: str) -> bool:
+    return any(other != alias and _are_copies(alias, other) for other in connections.settings)
 
 
 def _are_copies(one: str, other: str) -> bool:
+    if one not in connections.settings or other not in connections.settings:
+        return False
     if _original_of(one) == _original_of(other):
         return True
     first = connections.settings[one]
