@@ -44,6 +44,7 @@ def pytest_configure():
 @pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the marks
 def pytest_collection_modifyitems(items):
     """Tests that share a server go to few workers, each of which starts it once."""
+    items.sort(key=lambda item: item.path.parent.name != "torture")  # the longest must not be last
     turns = collections.Counter()
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}

@@ -6,6 +6,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from django_redislock import get_lock, list_locks
 
 from ..support.children import ROOT
@@ -16,6 +18,7 @@ from ..support.waiting import wait_until
 PAGE = DOCS / "runbook.md"
 
 
+@pytest.mark.xdist_group("serve")  # two at once could both find port 8000 free
 def test_it_finds_each_cause(server, use_redis, cleanup, monkeypatch):
     use_redis(server.url, {"KEY_PREFIX": "example-shop:lock:"})
     serve = subprocess.Popen(

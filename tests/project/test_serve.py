@@ -17,6 +17,7 @@ from ..support.waiting import wait_until
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("serve")  # two at once could both find port 8000 free
 def test_it_serves_the_admin_with_live_and_stuck_locks(server, use_redis, cleanup):
     use_redis(server.url, {"KEY_PREFIX": "example-shop:lock:"})
     serve = subprocess.Popen(
