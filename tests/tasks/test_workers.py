@@ -18,6 +18,7 @@ from kombu.exceptions import EncodeError
 
 from django_redislock import distributed_lock, force_release, get_lock, list_locks
 from django_redislock.contract.messages import TIMEOUT
+from django_redislock.leases.labels import is_retrys_mark
 from django_redislock.tasks import enqueue_once
 from django_redislock.tasks.celery import CeleryTask
 from django_redislock.tasks.requests import RunRequest
@@ -67,8 +68,15 @@ def running_site(tmp_path_factory):
         yield site
 
 
+def start_afresh(site):
+    site.worker.crash()
+    site.broker.client.flushall()
+    site.server.client.flushall()
+    site.worker = site.start_worker("prefork", 2).await_log("ready.")
+
+
 @pytest.fixture
-def site(running_site, use_redis, cleanup):
+def site(running_site, use_redis, cleanup, request):
     use_redis(running_site.server.url)
     for pattern in ("began *", "ended *", "go *", "ran", "failed", "resuming"):
         running_site.broker.client.delete("none", *running_site.broker.client.keys(pattern))
@@ -76,7 +84,10 @@ def site(running_site, use_redis, cleanup):
     cleanup.callback(Celery(broker="memory://", fixups=[]).set_current)
     app = Celery(broker=url, backend=f"{__name__}:Unsubscribed+{url}", fixups=[])
     cleanup.enter_context(app).set_current()
-    return running_site
+    failures = request.session.testsfailed
+    yield running_site
+    if request.session.testsfailed > failures:  # what it has left would fail the next tests too
+        start_afresh(running_site)
 
 
 def start_django_worker(site, database, *options):
@@ -292,8 +303,8 @@ def test_the_result_in_the_database_follows_the_real_run(site, jobs, fails):
 
 
 def test_requests_wait_for_a_retry(site):
-    first = enqueue_once(celery_jobs.retries, "a")
-    wait_until(lambda: (mark := mark_of("a")) and first.id in mark.label and mark.in_transit)
+    enqueue_once(celery_jobs.retries, "a")
+    wait_until(lambda: (mark := mark_of("a")) and is_retrys_mark(mark) and mark.in_transit)
     assert not any(enqueue_once(celery_jobs.retries, "a") for _ in range(9))
     await_rest(site, celery_jobs.retries)
     assert [run["retries"] for run in site.await_events("ran", 2)] == [0, 1]
