@@ -119,11 +119,17 @@ class CeleryMessage(Message):
         # If a tracer has nested a `headers` in the headers, `request.headers` is only that one.
         # The outer ones are attributes of the request, unless the task runs in its sender.
         self.note = Note.read(request.get(NOTE) or (request.headers or {}).get(NOTE))
-        self.can_expire = bool(request.expires)
+        self._celery_task = task
+        self._can_expire = bool(request.expires)
         self.is_queued = self._envelope is not None
         if self._envelope:
             self.is_broadcast = self._envelope.is_broadcast(task.app)
             self.time_limit = self._envelope.time_limit
+
+    def may_have_unknown_options(self) -> bool:
+        if self._can_expire or not self._envelope:
+            return self._can_expire
+        return not self._envelope.has_usual_route(self._celery_task, self.args, self.kwargs)
 
     def send_again(self, note: Note, delay: float) -> None:
         assert self._envelope

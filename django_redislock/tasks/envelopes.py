@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.transport import native_delayed_delivery as delayed
 
+from ..names import Args, Kwargs
 from .messages import NOTE, Note
 
 # What Celery adds to a request's headers, and what a broker adds for one delivery.
@@ -26,6 +27,7 @@ _DEATH_HEADERS = ("x-death", "x-first-death-", "x-last-death-")
 _NOT_PROPERTIES = {"application_headers", "content_type", "content_encoding", "body_encoding"}
 _NOT_PROPERTIES |= {"delivery_info", "delivery_tag", "user_id", "MessageDeduplicationId"}
 _NOT_PROPERTIES |= {"expiration"}  # the worker sees to the header `expires`, and reports it
+_ROUTING = ("queue", "exchange", "routing_key", "priority")  # attributes of a task
 _DELAY_IN_KEY = re.compile(rf"^(?:[01]\.){{{delayed.MAX_NUMBER_OF_BITS_TO_USE}}}")
 
 
@@ -93,6 +95,19 @@ class Envelope(NamedTuple):
                 retry_policy=dict(app.conf.task_publish_retry_policy),
                 **self.properties,
             )
+
+    def has_usual_route(self, task: Any, args: Args, kwargs: Kwargs) -> bool:
+        """Whether `task.delay()` would give the same queue and priority."""
+        declared = {name: value for name in _ROUTING if (value := getattr(task, name, None))}
+        try:
+            usual = task.app.amqp.router.route(declared, task.name, args, kwargs, task)
+            queue = usual["queue"]
+        except Exception:  # the project's router may need something that only a sender has
+            return False
+        # Without an exchange, the routing key is a queue's name.
+        usual_key = (usual.get("routing_key") or queue.routing_key) if self.exchange else queue.name
+        has_usual_priority = (self.properties.get("priority") or 0) == (usual.get("priority") or 0)
+        return has_usual_priority and self.routing_key == usual_key
 
     def is_broadcast(self, app: Any) -> bool:
         """Whether its route leads to several queues, as far as the app has declared them."""

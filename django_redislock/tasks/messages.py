@@ -84,7 +84,6 @@ class Message(ABC):
     id: str
     is_queued: bool  # False if it runs in its sender, which is told of a busy lock
     is_broadcast: bool = False  # other queues have a copy, and would get another if it came back
-    can_expire: bool = False  # the queue drops it after a time that its sender has set
     time_limit: float = math.inf
     retry: str = ""  # its id, if it is one of Celery's retries
     message_key: str = ""  # tells it from others that may have been given a copy of its note
@@ -92,6 +91,10 @@ class Message(ABC):
     @property
     def can_come_back(self) -> bool:
         return self.is_queued and not self.is_broadcast
+
+    def may_have_unknown_options(self) -> bool:
+        """Whether its sender may have chosen something that `task.chosen_options()` can't tell."""
+        return False
 
     @abstractmethod
     def send_again(self, note: Note, delay: float) -> None:

@@ -274,7 +274,7 @@ class UniqueCall(RetryingCall):
 
     def _mark_name(self, stored: Names, prefix: str, delivery: Delivery) -> str:
         """For a message that was sent without a mark. Once it comes back, requests can merge."""
-        if delivery.message.can_expire:  # it would take those requests with it
+        if delivery.message.may_have_unknown_options():  # those requests would share its fate
             return ""
         task = delivery.message.task
         unnamed = self.locked.unnamed_arguments(

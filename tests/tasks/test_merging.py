@@ -103,13 +103,31 @@ def test_requests_that_differ_outside_the_named_part_of_an_argument_do_not_merge
 
 def test_no_request_merges_into_a_plain_message_that_can_expire(queue):
     sync = define(queue)
-    sync.apply_async((7,), queue="slow", expires=600)
+    sync.apply_async((7,), expires=600)
     with held_elsewhere("sync:7"):
         queue.run_next()
     enqueue_once(sync, 7)
     queue.expire(queue.popleft())
     assert [queue.run_next() for _ in range(len(queue))] == [(7, False)]
     assert list_locks() == []
+
+
+@pytest.mark.parametrize(
+    ("routed", "chosen", "merges"),
+    [
+        ({}, {"queue": "slow"}, False),
+        ({}, {"priority": 9}, False),
+        ({"queue": "slow", "priority": 9}, {}, True),
+        ({"queue": "slow"}, {"queue": "celery"}, False),
+    ],
+)
+def test_no_request_waits_for_a_plain_message_on_another_queue(queue, routed, chosen, merges):
+    queue.app.conf.task_routes = {"sync": routed}
+    sync = define(queue)
+    sync.apply_async((7,), **chosen)
+    with held_elsewhere("sync:7"):
+        queue.run_next()
+    assert (enqueue_once(sync, 7) is None) == merges
 
 
 def test_a_plain_delay_that_comes_back_stands_only_for_its_own_arguments(queue):
