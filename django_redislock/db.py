@@ -8,7 +8,7 @@ from django.db import connections, transaction
 from django.db.models import Q, QuerySet
 
 from .exceptions import InvalidLock, LockLost
-from .leases.lease import Lease
+from .leases.lease import Lease, state_of
 from .leases.scope import covering_scopes
 
 
@@ -37,7 +37,7 @@ def fenced_update(queryset: QuerySet[Any], field: str, /, **values: Any) -> int:
         count = rows.exclude(overtaken).update(**values, **{field: lease.fence})
         if rows.filter(overtaken).exists():
             raise LockLost(
-                f"Lock {lease.name!r} was lost: a later holder has written to these rows.",
+                f"Lock {state_of(lease).title} was lost: a later holder has written to these rows.",
                 name=lease.name,
             )
     return count

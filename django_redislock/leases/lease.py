@@ -112,7 +112,7 @@ class Lease(ContextManager["Lease"]):
         state = "held" if self._state.running else "released"
         if self.lost:
             state = "lost"
-        return f"<Lease {self.name!r} fence={self.fence} {state}>"
+        return f"<Lease {self._state.title} fence={self.fence} {state}>"
 
     def _release(self, ending: Ending) -> None:
         if end_here(self._state, ending):
@@ -133,7 +133,7 @@ class Lease(ContextManager["Lease"]):
         seconds = to_seconds("within", within, least=SHORTEST_LEASE)
         if len({hold.ticket.terms.mode for hold in state.holds}) > 1:
             raise InvalidLock(
-                f"An enclosing scope holds part of {self.name!r} in another mode, so it can't be "
+                f"An enclosing scope holds part of {state.title} in another mode, so it can't be "
                 "handed over. Take all its names in one mode.",
                 name=self.name,
             )
@@ -163,7 +163,7 @@ class Lease(ContextManager["Lease"]):
         if self._state.lost:
             raise self._state.loss()
         if not self._state.running:
-            raise LockLost(f"Lock {self.name!r} has already been released.", name=self.name)
+            raise LockLost(f"Lock {self._state.title} has already been released.", name=self.name)
 
     def _ending(self) -> Ending:
         """An exception that was being handled before the lock was taken is not the work's."""

@@ -20,6 +20,8 @@ from ..core.ticket import HOLDING
 from ..exceptions import LockLost
 from .options import Options
 
+_NAMES_IN_A_MESSAGE = 10
+
 
 class Standing:
     __slots__ = (
@@ -45,6 +47,13 @@ class Standing:
     @property
     def name(self) -> str:
         return ", ".join(hold.name for hold in self.holds)
+
+    @property
+    def title(self) -> str:
+        """Its names in quotes, for a message. A lease may have thousands."""
+        shown = ", ".join(hold.name for hold in self.holds[:_NAMES_IN_A_MESSAGE])
+        more = len(self.holds) - _NAMES_IN_A_MESSAGE
+        return f"{shown!r} (and {more:,} more)" if more > 0 else repr(shown)
 
     @property
     def is_inherited(self) -> bool:
@@ -129,7 +138,7 @@ class Standing:
 
     def loss(self) -> LockLost:
         return LockLost(
-            f"Lock {self.name!r} was lost while the work ran, so another holder may have run too.",
+            f"Lock {self.title} was lost while the work ran, so another holder may have run too.",
             name=self.name,
         )
 
@@ -146,5 +155,5 @@ class Standing:
         self._lost = True
         self.keeper.lose([hold.ticket for hold in self.holds])
         return LockLost(
-            f"Lock {self.name!r} was lost: the database has seen a later holder.", name=self.name
+            f"Lock {self.title} was lost: the database has seen a later holder.", name=self.name
         )

@@ -186,6 +186,14 @@ def test_names_in_two_modes_cannot_be_handed_over():
             lease.hand_over(within=60)
 
 
+def test_the_loss_of_a_long_list_is_told_in_one_line():
+    lease = distributed_lock([f"n{n:03}" for n in range(150)]).acquire()
+    force_release("n149")
+    with pytest.raises(LockLost, match=r"^Lock 'n000, .*, n009' \(and 140 more\) was") as caught:
+        lease.release()
+    assert caught.value.name == lease.name
+
+
 def test_a_lease_has_only_its_documented_members():
     with distributed_lock("a") as lease:
         assert isinstance(lease, Lease)
