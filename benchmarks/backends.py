@@ -104,7 +104,8 @@ def measure(children, name, prefix, count, seconds):
     names = [f"{prefix}:{n}" for n in range(count)]
     yield "Take and free a new name, µs", (alone := first.ask((take_and_free, names)))
     if name != PGLOCK:
-        in_a_list = first.ask((take_a_list, [f"{prefix}:list:{n}" for n in range(1000)]))
+        lists = [[f"{prefix}:list {k}:{n}" for n in range(1000)] for k in range(5)]
+        in_a_list = statistics.mean(first.ask((take_a_list, names)) for names in lists)
         yield "A name in a list of 1,000, in % of a lock by itself", 100 * in_a_list / alone
         for waiters in (100, 1000):
             first.send((pass_down, waiters))

@@ -50,6 +50,7 @@ from ..utils.threads import Mutex
 
 class BaseBackend(ABC):
     may_forget = False  # whether the store can lose a lock that no process renews
+    most_names_in_an_ask = 100  # those of one ask share a fence, and others need a renewal for that
 
     def __init__(self, config: Config) -> None:
         """Check the configuration. Open no connection and start no thread."""

@@ -106,7 +106,7 @@ async def take(
 async def _acquire_several(caller: _Caller, tickets: Sequence[Ticket]) -> None:
     """Neighbours in one shard are tried together, which keeps the order that rules out deadlock."""
     for _, neighbours in itertools.groupby(tickets, attrgetter("tracker")):
-        for batch in batches(list(neighbours), BATCH):
+        for batch in batches(list(neighbours), caller.keeper.backend.most_names_in_an_ask):
             if len(batch) > 1:
                 await _acquire(caller, batch)
             for ticket in batch:

@@ -106,7 +106,7 @@ class Keeper:
     def hear(self, message: Message) -> None:
         with self.mutex:
             self.table.hear(message)
-        if message.kind != "offer":
+        if message.kind not in ("offer", "ask"):  # those are for a ticket's caller
             self.wake()
 
     def wake(self, at: float = 0) -> None:

@@ -67,7 +67,8 @@ class Binder:
     """Gives a call's arguments by name, with the defaults, and with those that `**kwargs` takes.
 
     A decorator below ours may supply arguments, or take some of its own. `Signature.bind` would
-    refuse such a call, so it serves only to explain one whose name can't be made.
+    refuse such a call, and before Python 3.13 even some that are right. So it serves only to
+    explain a call whose name can't be made.
     """
 
     def __init__(self, signature: inspect.Signature) -> None:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from .protections import PROTECTIONS, without
+from .protections import FIRST_SEEDS, PROTECTIONS, without
 from .world import simulate
 
 
@@ -45,8 +45,11 @@ def test_a_seed_gives_one_history():
 @pytest.mark.parametrize("protection", PROTECTIONS)
 def test_it_fails_without_each_protection(protection):
     plot = PROTECTIONS[protection][0]
+    first = FIRST_SEEDS.get(protection, 1)
     with without(protection):
-        seed = next(seed for seed in range(1, 500) if simulate(seed, plot=plot).violation)
+        seed = next(
+            seed for seed in range(first, first + 500) if simulate(seed, plot=plot).violation
+        )
     result = simulate(seed, plot=plot)
     assert not result.violation, result.story()
 
@@ -67,6 +70,7 @@ def run_the_runner(*options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_the_runner_goes_on_past_a_seed_that_fails():
     run = run_the_runner("--without=first-in-first-out", "--failures=3")
     assert len(re.findall(r"^Seed \d+ fails. queue order", run.stdout, re.MULTILINE)) == 3
@@ -74,6 +78,7 @@ def test_the_runner_goes_on_past_a_seed_that_fails():
     assert run.returncode == 1
 
 
+@pytest.mark.slow
 def test_the_runner_gives_its_totals_when_its_time_is_up():
     run = run_the_runner("--seconds=0")
     assert re.search(r"^Seeds 1 to 1,.* [1-9]\d*  grants$", run.stdout, re.DOTALL | re.MULTILINE)

@@ -11,11 +11,11 @@ from .servers import cache_settings
 
 
 class Proxy:
-    def __init__(self, target_port, delay=0, handshake=0):
+    def __init__(self, target_port, delay=0, handshake=0, port=0):
         """`delay` is added in each direction, and `handshake` once for each connection."""
         self._delay, self._handshake = delay, handshake
         self.target_port = target_port
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
+        self._listener = socket.create_server(("127.0.0.1", port), backlog=256)
         self.port = self._listener.getsockname()[1]
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.caches = cache_settings(self.url)

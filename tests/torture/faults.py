@@ -5,7 +5,7 @@ import time
 
 from redis.exceptions import OutOfMemoryError
 
-from django_redislock.backends.database.table import TABLE
+from django_redislock.backends.database.sql import TABLE
 
 from ..support.deployments import FAST_SYNC, start_replica
 from ..support.postgres import Standby, connect

@@ -13,9 +13,11 @@ that the first request after a failover begins a new epoch, as `core/epoch.py` d
     poller      the news that Redis would send as messages
     exchange    carrying out requests: short cuts, and reading, deciding and writing
     rules       who holds a lock, and who is next
-    tickets     what is stored of a lock
+    stored      a lock as it was read, and what is to be written
+    tickets     the fields of a row and of a ticket
     table       the SQL that every database has
     dialects    the SQL that differs
+    sql         the tables' names, and what a statement gives
     store       which database an alias uses, also in tests
     servers     the threads that serve PostgreSQL and MySQL, with a deadline
     connection  one connection to those
@@ -23,7 +25,7 @@ that the first request after a failover begins a new epoch, as `core/epoch.py` d
     history     the tables for events and contention
     health      the checks of `doctor`
 
-From `link` to `dialects` there are no threads and no sockets, so the simulation runs them too.
+From `link` to `sql` there are no threads and no sockets, so the simulation runs them too.
 """
 
 from .backend import DatabaseBackend

@@ -34,6 +34,8 @@ _SWEEP_EVERY = 60.0
 
 
 class DatabaseBackend(BaseBackend):
+    most_names_in_an_ask = BATCH  # unlike on Redis, a long request holds nobody else up
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._store = Store(config, on_test_run=self._begin_test, on_hint=self._hear_hint)

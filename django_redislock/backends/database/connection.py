@@ -18,7 +18,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 
 from ...contract.messages import TIMEOUT
-from .table import Result
+from .sql import Result
 
 IS_DIRECT = "django_redislock.direct"  # set in a PostgreSQL session that is ours alone
 

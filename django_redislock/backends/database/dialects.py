@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 
 from ...contract.messages import Intent
 from .rules import Lock
-from .table import COLUMNS, TABLE, WAITERS, Conflict, Table, new_version
+from .sql import COLUMNS, TABLE, WAITERS, Conflict
+from .table import Table, new_version
 from .tickets import to_json
 
 _CHANNEL = "django_redislock_"  # and a process's id, which its tickets' ids begin with
@@ -38,10 +39,11 @@ class SQLiteTable(Table):
 class PostgreSQLTable(Table):
     now = "(EXTRACT(EPOCH FROM statement_timestamp()) * 1000000)::bigint"
     # Each sets this for its own commit only, so that nothing stays behind in a pooler's session.
-    lazily = "RETURNING set_config('synchronous_commit', 'off', true)"
+    # As a subquery, it runs once and not for each row.
+    lazily = "RETURNING (SELECT set_config('synchronous_commit', 'off', true))"
     durably = (
-        "RETURNING set_config('synchronous_commit', "
-        "COALESCE(NULLIF(current_setting('synchronous_commit'), 'off'), 'on'), true)"
+        "RETURNING (SELECT set_config('synchronous_commit', "
+        "COALESCE(NULLIF(current_setting('synchronous_commit'), 'off'), 'on'), true))"
     )
 
     def _is_among(

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from ...contract.messages import EXCLUSIVE, Intent, Request
 from ...utils.batches import batches
 from .rules import Answer, Lock
-from .table import Conflict, Table
+from .sql import Conflict
+from .table import Table
 
 _MOST_EDITS = 20  # in one statement, as each nests its SQL one level deeper
 

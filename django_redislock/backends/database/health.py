@@ -10,8 +10,8 @@ from ...contract.report import Finding, Level
 from ...exceptions import LockUnavailable
 from .connection import IS_DIRECT
 from .servers import Server
+from .sql import EPOCH, TABLE, Execute
 from .sqlite import MEMORY, File
-from .table import EPOCH, TABLE, Execute
 
 _LAGGING = (
     "Holders put their locks back after a failover, but a min_hold or a hand-over whose process "

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from ...history.events import KINDS
 from ...history.store import CountedBy, HistoryStore, Tally, digest
 from ...utils.batches import batches
+from .sql import EVENTS, TALLIES, placeholders
 from .store import Store
-from .table import BATCH, EVENTS, TALLIES, Table, placeholders
+from .table import BATCH, Table
 
 _TALLY_COLUMNS = ("hour", "lock_key", "waited", "turned_away", "total_wait", "longest_wait")
 # What an insert does to a row that is there already. A column in braces is its new value.

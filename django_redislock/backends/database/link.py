@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ...contract.messages import (
     TIMEOUT,
+    Down,
     Epoch,
     Observer,
     Outcome,
@@ -70,6 +71,8 @@ class Link:
         except LockUnavailable as error:
             if isinstance(error, TimedOut):
                 self._hung_until = self._clock() + TIMEOUT
+            elif isinstance(error, Down):
+                error.address = self._address
             return [error] * len(requests)
         return [self._reply(request, steps[request], findings) for request in requests]
 

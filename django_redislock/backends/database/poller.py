@@ -83,9 +83,12 @@ class Poller:
 
     def watch_waiter(self, id_: str, name: str, is_next: bool) -> None:
         with self._mutex:
+            is_only_waiter = not self.waiting
             if id_ not in self.waiting:
                 self._awaited[name] = self._awaited.get(name, 0) + 1
                 self.waiting[id_] = name
+        if is_only_waiter and self._waiters_due_at < math.inf:  # that poll was for an earlier one
+            self._waiters_due_at = self._clock() + _LONGEST_PAUSE_FOR_WAITERS
         # A release that came just before it joined the line has sent no hint.
         can_rely_on_hints = self._hears_hints and not is_next
         self._poll_waiters_within(
@@ -212,7 +215,10 @@ class Poller:
         if self._clock() >= self._sign_of_life_at:
             self._sign_of_life_at = self._clock() + _SIGN_OF_LIFE_EVERY
             locks[own_row].needs_whole_row = True
-        table.write([lock for lock in locks.values() if lock.changed])  # or the next poll does
+        changed = [lock for lock in locks.values() if lock.changed]
+        for lock in changed:
+            lock.bring_readers_along()
+        table.write(changed)  # or the next poll does
 
     def _has_news(self, id_: str, held: Held) -> bool:
         return not held.is_marked_passed_on and self._is_passed_on(id_)

@@ -1,10 +1,8 @@
 """Who holds a lock, and who is next. Nothing here has a clock or does I/O.
 
-A `Lock` is made from what one statement has read. Requests change it, and it notes what must
-then be written: to the lock's row, and to the line of waiters. A waiter whose turn has come is
-*admitted*, which keeps rivals behind it until it asks again or its short lease ends. It is made
-a holder in its absence only if it shares the lock: when someone behind it gets there first, or for
-a reader, whenever the row is written whole.
+A waiter whose turn has come is *admitted*, which keeps rivals behind it until it asks again or its
+short lease ends. It is made a holder in its absence only if it shares the lock: when someone behind
+it gets there first, or for a reader, whenever the row is written whole.
 
 After a failover the row may be an old one. A holder's ticket from an earlier epoch is then
 *unconfirmed*: its process may be about to renew it, or may have released it. Nothing is granted
@@ -16,32 +14,18 @@ The Lua scripts have the same rules, and `tests/backends/test_rules.py` compares
 from __future__ import annotations
 
 import itertools
-import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...contract.info import HolderInfo, LockInfo
-from ...contract.messages import EXCLUSIVE, LONGEST_DELAY, SHARED, Intent, Verdict
-from ...exceptions import LockUnavailable
-from .tickets import (
-    EMPTY,
-    FORMAT,
-    SECOND,
-    WAITER_LEASE,
-    Row,
-    StoredEpoch,
-    Ticket,
-    lease_of,
-    to_json,
-)
+from ...contract.messages import EXCLUSIVE, SHARED, Intent, Verdict
+from .stored import StoredLock
+from .tickets import SECOND, WAITER_LEASE, Ticket, lease_of
 
 FRONT_OF_LINE = 16  # only so many waiters are read, and so admitted at once
 
 _CHECK_IN_AFTER = 0.6 * SECOND  # waiters ask more often than their lease needs a write
-_TOMBSTONE_LASTS = int(LONGEST_DELAY * SECOND)
-_NO_EPOCH = StoredEpoch()
 
 
 class Answer(NamedTuple):
@@ -51,85 +35,7 @@ class Answer(NamedTuple):
     is_next: bool = False  # of a waiter: no other is ahead of it
 
 
-class Edit(NamedTuple):
-    """A change to one ticket, as a replacement in the row's text."""
-
-    old: str
-    new: str
-
-
-class Lock:
-    """One name's tickets, as they are at `now`. Those that have expired are left out."""
-
-    def __init__(
-        self,
-        name: str,
-        now: int,
-        row: Row,
-        line: Iterable[Ticket] = (),
-        epoch: StoredEpoch = _NO_EPOCH,
-    ) -> None:
-        """`line` has the live waiters at the front, and those that the requests are about."""
-        stored = json.loads(row.tickets) if row.tickets else EMPTY
-        if stored["format"] != FORMAT:
-            raise LockUnavailable(
-                f"Lock {name!r} has format {stored['format']}, and this release knows {FORMAT}."
-            )
-        self.name = name
-        self.now = now
-        self.fence = row.fence
-        self.written_at = row.expires  # of a row that is empty
-        self.is_recovering = now < epoch.opens
-        self._epoch_id = epoch.id
-        self._first_fence = epoch.opens  # no grant of this epoch has a lower one
-
-        self.holders: dict[str, Ticket] = {}
-        self.unconfirmed: dict[str, Ticket] = {}
-        self.expired: list[Ticket] = []  # holders that were left out
-        self.waiters: dict[str, Ticket] = {}  # in order of arrival
-        self._stored_fields: dict[str, dict[str, Any]] = {}  # by id
-        for fields in stored["tickets"]:
-            self._load(fields, row)
-        self._waits_in_row = set(self.waiters)  # release 0.3 keeps its line there
-        self._is_used_by_0_3 = any("epoch" not in fields for fields in stored["tickets"])
-        waiters = sorted([*self.waiters.values(), *line], key=attrgetter("since", "id"))
-        self.waiters = {one.id: one for one in waiters if one.id not in self.holders}
-        # Tombstones, by id, with their ends: of tickets that must not come back, and of holders
-        # whose lock was taken from them.
-        self.left: dict[str, int] = {id_: end for id_, end in stored["left"].items() if end > now}
-        self.revoked = {id_: end for id_, end in stored["revoked"].items() if end > now}
-
-        # What is to be written to the row.
-        self.needs_whole_row = False
-        self.promised = False  # someone will rely on the change, so it must survive a crash
-        self._edited: dict[str, Ticket] = {}  # by id
-        # What is to be written to the line.
-        self.joined: list[Ticket] = []
-        self.checked_in: list[str] = []
-        self.departed: list[str] = []
-        self._arrivals: list[Intent] = []  # all that asked and were not in line
-        self.displaced: list[str] = []  # holders that others have taken it from, or taken it over
-
-    def _load(self, fields: dict[str, Any], row: Row) -> None:
-        ticket = Ticket.load(fields)
-        self._stored_fields[ticket.id] = fields
-        is_holding = ticket.state == "holding"
-        if is_holding and not ticket.fence:  # see `first_ticket`
-            ticket.fence = row.fence
-            ticket.expires = row.expires
-            ticket.renewed = row.expires - ticket.ttl
-            ticket.since = ticket.renewed
-        is_unconfirmed = is_holding and ticket.epoch not in (0, self._epoch_id)
-        if ticket.expires < self.now:
-            if not (ticket.state == "waiting" or ticket.offered or is_unconfirmed):
-                self.expired.append(ticket)
-        elif ticket.state == "waiting":
-            self.waiters[ticket.id] = ticket
-        elif is_unconfirmed:
-            self.unconfirmed[ticket.id] = ticket
-        else:
-            self.holders[ticket.id] = ticket
-
+class Lock(StoredLock):
     # Requests.
 
     def ask(self, intent: Intent, may_queue: bool) -> Answer:
@@ -186,7 +92,7 @@ class Lock:
         if sender.expires < self.now or sender.proof != proof:
             return Answer("gone")
         del self.holders[holder.id]
-        self._add_tombstone(self.left, holder.id)
+        self._add_tombstone("left", holder.id)
         self.displaced.append(holder.id)
         ticket = Ticket.waiter(intent, self.now)
         self._make_holder(ticket)
@@ -216,8 +122,8 @@ class Lock:
         else:
             # Nothing is granted during the grace, so a holder that was forgotten is still alone.
             was_held = self.is_recovering and self._may_come_back(intent)
-        if intent.tombstone:
-            self._add_tombstone(self.left, intent.id)
+        if intent.tombstone and intent.id not in self.left:
+            self._add_tombstone("left", intent.id)
         if was_held:
             return Answer("freed")
         return Answer("revoked" if intent.id in self.revoked else "gone")
@@ -228,8 +134,9 @@ class Lock:
             return False
         # A holder that is at work may ask after its lock until its lease ends.
         start = ticket.expires if ticket.state == "holding" else self.now
-        self._add_tombstone(self.revoked, ticket.id, start)
+        self._add_tombstone("revoked", ticket.id, start)
         self.displaced.append(ticket.id)
+        self.needs_whole_row = True
         self.promised = True
         return True
 
@@ -241,7 +148,7 @@ class Lock:
 
     def admitted(self) -> list[Ticket]:
         """The waiters whose turn has come."""
-        if self.is_recovering:
+        if self.is_recovering or not self.waiters:
             return []
         admitted: list[Ticket] = []
         first = next(iter(self.holders.values()), None)
@@ -379,13 +286,9 @@ class Lock:
             return False
         if 0 < intent.fence < ticket.fence:
             # A delayed request was granted anew, so the caller's own grant had ended before.
-            self._add_tombstone(self.revoked, intent.id)
+            self._add_tombstone("revoked", intent.id)
             return False
         return True
-
-    def _add_tombstone(self, tombstones: dict[str, int], id_: str, start: int = 0) -> None:
-        tombstones[id_] = max(start, self.now) + _TOMBSTONE_LASTS
-        self.needs_whole_row = True
 
     # Recovery.
 
@@ -430,33 +333,6 @@ class Lock:
     def _gives_way(self, ticket: Ticket, fence: int) -> bool:
         is_at_work = ticket.state == "holding" and ticket.epoch == self._epoch_id
         return ticket.fence < fence and not is_at_work
-
-    # What is stored.
-
-    @property
-    def changed(self) -> bool:
-        """Whether its row is to be written."""
-        return self.needs_whole_row or bool(self._edited)
-
-    def _stored_holders(self) -> Iterator[Ticket]:
-        return itertools.chain(self.holders.values(), self.unconfirmed.values())
-
-    def as_row(self) -> Row:
-        waiters = [one for one in self.waiters.values() if one.id in self._waits_in_row]
-        tickets = [*self._stored_holders(), *waiters]
-        ends = [*(one.expires for one in tickets), *self.left.values(), *self.revoked.values()]
-        if not ends:
-            return Row("", self.fence, self.now)
-        is_alone = len(ends) == len(tickets) == 1 and tickets[0].state == "holding"
-        text = to_json(EMPTY | {"tickets": tickets, "left": self.left, "revoked": self.revoked})
-        return Row(text, self.fence, max(ends), tickets[0].id if is_alone else "")
-
-    def as_edits(self) -> list[Edit]:
-        """Unless it `needs_whole_row`, these hold whatever has become of the other tickets."""
-        return [
-            Edit(to_json(self._stored_fields[id_]), to_json(ticket))
-            for id_, ticket in self._edited.items()
-        ]
 
     # What others see.
 

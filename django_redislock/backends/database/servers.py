@@ -24,13 +24,13 @@ from typing import Any, Generic, TypeVar
 from django.db import IntegrityError, ProgrammingError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from ...contract.messages import TIMEOUT, NoReply, Slow, TimedOut, Unreachable
+from ...contract.messages import TIMEOUT, Down, NoReply, Slow, TimedOut, Unreachable
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.text import printable
 from ...utils.threads import Daemon, NoThread, ThreadAlarm
 from .connection import Connection, connection_to, error_code
-from .table import Access, Conflict, Result
+from .sql import Access, Conflict, Result
 
 T = TypeVar("T")
 
@@ -42,7 +42,9 @@ _CONNECTION_LASTS = 5.0
 _CLOSE_WHEN_IDLE_FOR = 3.0
 _PAUSE_AFTER_A_REFUSAL = 2.0  # of a connection that we can do without
 _CONFLICTS = ("40001", "40P01", "1213")  # a failure to serialise, and deadlocks
-_IS_FULL = re.compile("too many|connection slots|max_user_conn", re.IGNORECASE)  # libpq has no code
+# libpq gives no code for a connection that fails.
+_IS_FULL = re.compile("too many|connection slots|max_user_conn", re.IGNORECASE)
+_IS_DOWN = re.compile("Connection refused|system is starting up")
 
 
 class _Call(Generic[T]):
@@ -265,7 +267,7 @@ class _Worker:
 
     def _fail_calls_unless_others_can_serve(self, error: Exception) -> None:
         server = self._server
-        kind = Slow if _IS_FULL.search(str(error)) else Unreachable
+        kind = _kind_of_refusal(str(error))
         calls = []  # taken out first, or a caller's next try would meet this same failure
         while not any(one.is_active for one in self._others()) and (call := server.next_call()):
             calls.append(call)
@@ -333,3 +335,10 @@ class _Worker:
             raise NoReply(server.describe("failed", error)) from error
         finally:
             self._running = None
+
+
+def _kind_of_refusal(text: str) -> type[Unreachable]:
+    if _IS_FULL.search(text):
+        return Slow
+    is_down = _IS_DOWN.search(text) and "timeout" not in text  # as another of its hosts may be up
+    return Down if is_down else Unreachable

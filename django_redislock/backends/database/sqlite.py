@@ -29,7 +29,7 @@ from ...contract.messages import TIMEOUT, NoReply, TimedOut
 from ...exceptions import LockUnavailable
 from ...utils.clock import monotonic
 from ...utils.threads import Mutex, register_at_fork
-from .table import EVENTS, TABLE, TALLIES, WAITERS, Access, Conflict, Result
+from .sql import EVENTS, TABLE, TALLIES, WAITERS, Access, Conflict, Result
 
 T = TypeVar("T")
 

@@ -15,8 +15,9 @@ from ...contract.tries import try_twice
 from ...exceptions import LockMisconfigured
 from .dialects import MySQLTable, PostgreSQLTable, SQLiteTable
 from .servers import Server
+from .sql import Access
 from .sqlite import MEMORY, File, path_beside
-from .table import Access, Table
+from .table import Table
 
 T = TypeVar("T")
 

@@ -11,8 +11,7 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
@@ -20,6 +19,7 @@ from ...contract.messages import GRACE, Intent, NoReply
 from ...utils.batches import batches
 from ...utils.text import from_bytes, to_bytes
 from .rules import FRONT_OF_LINE, Lock
+from .sql import COLUMNS, EPOCH, TABLE, WAITERS, Access, Conflict, placeholders
 from .tickets import (
     SECOND,
     WAITER_LEASE,
@@ -31,40 +31,12 @@ from .tickets import (
     to_json,
 )
 
-TABLE = "django_redislock_lockrow"
-WAITERS = "django_redislock_waiterrow"
-EPOCH = "django_redislock_epochrow"
-EVENTS = "django_redislock_eventrow"
-TALLIES = "django_redislock_tallyrow"
-
-COLUMNS = "id, name, version, tickets, fence, expires, holder"
 BATCH = 500  # rows in one statement
 
 _ROWS_IN_A_WRITE = 100  # it takes time in proportion to their square
 _FEW_LINES = 8  # of more, one statement reads all the waiters, which is quicker to plan
 # An idle row has the name's last fence, so fences rise even if the clock steps back this far.
 _IDLE_ROWS_LAST = 600 * SECOND
-
-
-class Result(NamedTuple):
-    rows: Sequence[Sequence[Any]]
-    changed: int  # how many rows
-
-
-class Conflict(NoReply):
-    """The database turned a statement down in favour of another's. It had no effect."""
-
-
-Execute = Callable[[str, Sequence[object]], Result]
-
-
-@dataclass(slots=True)
-class Access:
-    """What a job can do with its connection."""
-
-    execute: Execute
-    server: str = ""  # SQL for a text that changes in a failover. Without it there are no epochs.
-    listen: Callable[[str], None] | None = None  # to a channel, if the connection can get hints
 
 
 class Key(NamedTuple):
@@ -426,7 +398,7 @@ class Table:
         ]
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=4 * BATCH)
 def _key(full_name: str) -> Key:
     raw = to_bytes(full_name)
     digest = hashlib.sha256(raw).hexdigest()
@@ -440,7 +412,3 @@ def new_version() -> int:
 
 def _interleave(firsts: Sequence[object], seconds: Sequence[object]) -> list[object]:
     return [value for pair in zip(firsts, seconds, strict=True) for value in pair]
-
-
-def placeholders(values: Collection[object]) -> str:
-    return ", ".join(["%s"] * len(values))

@@ -14,6 +14,7 @@ from django_redislock.backends import get_backend
 from django_redislock.backends.database import servers
 from django_redislock.backends.database.dialects import PostgreSQLTable
 from django_redislock.backends.database.table import Table
+from django_redislock.contract.messages import SHARED, Intent, Terms
 from django_redislock.leases.lease import state_of
 
 from ...support.children import OtherRelease
@@ -81,7 +82,7 @@ def test_a_reader_that_loses_every_race_still_renews_and_releases(
 ):
     """Another process writes the row between each of its reads and the write that follows."""
     use_database(kind)
-    lease = distributed_lock("a", shared=True).acquire()
+    lease, *unanswered = [distributed_lock("a", shared=True).acquire() for _ in range(3)]
     rival = spawn(programs.obey)
     assert rival.ask(("take", "a", {"shared": True}))
     read = Table.read
@@ -101,7 +102,12 @@ def test_a_reader_that_loses_every_race_still_renews_and_releases(
         after = {holder.id: holder.expires_in + holder.held_for for holder in get_lock("a").holders}
         assert after[lease.id] > before[lease.id]
         lease.release()
-    assert lease.id not in [holder.id for holder in get_lock("a").holders]
+        for other in unanswered:  # so that their releases leave tombstones
+            state_of(other).holds[0].ticket.unanswered += 1
+            other.release()
+    [lock] = get_backend()._store.run(lambda table: table.read(["a"]))
+    assert lock.left.keys() == {other.id for other in unanswered}
+    assert len(lock.holders) == 1
     assert rival.ask(("release", "a", {})) is True
     assert list_locks() == []
 
@@ -115,6 +121,24 @@ def test_an_edit_fails_if_its_own_ticket_has_changed(use_database, kind):
         lock.mark_passed_on(lock.holders[lease.id])
         force_release("a")
         assert not run(lambda table: table.read(()) or table.edit(lock))
+
+
+@pytest.mark.parametrize("kind", stores())
+def test_a_grant_that_slips_in_before_its_tombstone_does_not_count(use_database, kind):
+    use_database(kind)
+    run = get_backend()._store.run
+    late = Intent("late", "a", Terms(SHARED, 600, "late"), "waiting", lease=600, tombstone=True)
+
+    def withdraw_and_be_overtaken(table):
+        [withdrawn] = table.read(["a"])
+        [granted] = table.read(["a"])
+        withdrawn.unlock(late)
+        granted.ask(late, may_queue=False)
+        return table.write([granted]) and table.edit(withdrawn)
+
+    with distributed_lock("a", shared=True) as lease:
+        assert run(withdraw_and_be_overtaken)
+        assert [holder.id for holder in get_lock("a").holders] == [lease.id]
 
 
 @on_postgresql
@@ -190,7 +214,7 @@ def test_a_list_takes_a_few_writes_for_each_hundred_names(use_database, kind, st
     assert is_free()
     statements.clear()
     distributed_lock([f"n{n}" for n in range(1000)]).acquire().release()
-    assert 20 < sum(not sql.startswith("SELECT") for sql in statements) < 100
+    assert 10 < sum(not sql.startswith("SELECT") for sql in statements) < 100
 
 
 @on_postgresql

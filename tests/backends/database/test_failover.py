@@ -1,17 +1,20 @@
 """Real promotions of a standby that lacks the latest writes."""
 
 import contextlib
+import time
 
 import pytest
 
 from django_redislock import LockBusy, LockLost, LockUnavailable, distributed_lock, get_lock, resume
 from django_redislock.backends import get_backend
+from django_redislock.backends.database.sql import EPOCH, TABLE
+from django_redislock.contract.messages import GRACE
 
-from ...support.databases import LOCK_TABLES
+from ...support.databases import LOCK_TABLES, stores
 from ...support.jobs import start_holder
 from ...support.locks import is_free
 from ...support.mariadb import Replica, mariadb
-from ...support.postgres import Postgres, Standby, create_tables
+from ...support.postgres import Postgres, Standby, connect, create_tables
 from ...support.proxy import Proxy
 from ...support.waiting import wait_until
 
@@ -108,6 +111,19 @@ def test_a_holder_that_misses_the_pause_is_told(start_pair, spawn):
     assert take_until_it_answers("a")
     holder.thaw()
     assert holder.ask() == "lost"
+
+
+@pytest.mark.parametrize("kind", stores("postgresql"))
+def test_a_holder_outlasts_an_outage_that_empties_the_tables(kind, cleanup, use_database, spawn):
+    entry = use_database(kind)
+    with Proxy(entry["PORT"]) as address:
+        use_database({**entry, "PORT": address.port})
+        holder = start_holder(spawn, "a", {"ttl": 600})
+    with connect(entry["PORT"]) as connection:
+        connection.execute(f"TRUNCATE {TABLE}, {EPOCH}")
+    time.sleep(GRACE + 0.5)  # the outage
+    cleanup.enter_context(Proxy(entry["PORT"], port=address.port))
+    assert holder.ask() == "released"
 
 
 def test_a_hand_over_from_before_a_failover_is_not_trusted(start_pair, spawn):

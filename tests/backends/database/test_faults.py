@@ -8,7 +8,7 @@ import pytest
 
 from django_redislock import LockLost, LockUnavailable, distributed_lock, get_lock, list_locks
 from django_redislock.backends import get_backend
-from django_redislock.backends.database.table import TABLE
+from django_redislock.backends.database.sql import TABLE
 from django_redislock.contract.messages import Intent, Terms
 
 from ...support.databases import LOCK_TABLES, stores

@@ -27,7 +27,9 @@ class SafetyAndOrder(Safety):
         )
         waited = self._clockwork.now - max(call.asked_at, FIRST_GRACE_ENDS)
         troubles = self._history.troubles
-        if only_readers and not troubles and waited > 0.1 + A_FEW * call.host.round_trip:
+        one_ask = A_FEW * call.host.round_trip
+        asks = 2 if one_ask > call.terms.ttl / 2 else 1  # a grant as old as that is asked for again
+        if only_readers and not troubles and waited > 0.1 + asks * one_ask:
             raise Violation(
                 "progress", f"{call} has waited {waited:.2f} s among readers", call.name
             )

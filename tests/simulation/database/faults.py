@@ -16,8 +16,8 @@ def _victim(world):
     return world.hosts[0] if world.chance.random() < 0.7 else world.chance.choice(world.hosts)
 
 
-def _trouble(world, kind, field, of=lambda host: host, aftermath=0):
-    host, seconds = _victim(world), _lasting(world)
+def _trouble(world, kind, field, of=lambda host: host, aftermath=0, host=None):
+    host, seconds = host or _victim(world), _lasting(world)
     until = max(getattr(of(host), field), world.clockwork.now + seconds)
     setattr(of(host), field, until)
     world.trouble(kind, seconds + aftermath, host)
@@ -49,9 +49,9 @@ def cut_off(world):
     return _trouble(world, DISCONNECTED, "cut_until")
 
 
-def lose_and_delay(world):
+def lose_and_delay(world, host=None):
     """Some replies are lost, and some statements arrive long after they were given up."""
-    return _trouble(world, DELAYED, "unlucky_until", aftermath=6)
+    return _trouble(world, DELAYED, "unlucky_until", aftermath=6, host=host)
 
 
 def kill(world):

@@ -9,8 +9,8 @@ from greenlet import getcurrent, greenlet
 from django_redislock.backends.base import BaseBackend
 from django_redislock.backends.database.link import Link
 from django_redislock.backends.database.poller import PAUSE_FOR_HOLDERS
-from django_redislock.backends.database.table import Access
-from django_redislock.contract.messages import TIMEOUT, NoReply, Reply, TimedOut, Unreachable
+from django_redislock.backends.database.sql import Access
+from django_redislock.contract.messages import TIMEOUT, Down, NoReply, Reply, TimedOut
 from django_redislock.exceptions import LockUnavailable
 
 from ..clockwork import Promise
@@ -136,7 +136,7 @@ class Host(BaseBackend):
         if ready_at > deadline:
             raise TimedOut("no connection in time")
         if not self.world.primary.running:
-            raise Unreachable("connection refused")
+            raise Down("connection refused")
         self._connected_to = self.world.primary
 
     def _execute(self, sql, values, deadline):

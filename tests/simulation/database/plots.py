@@ -1,11 +1,11 @@
 """Plots deal together what chance seldom does. The first host is their victim."""
 
-from django_redislock.backends.database.table import EPOCH
+from django_redislock.backends.database.sql import EPOCH
 from django_redislock.contract.messages import EXCLUSIVE, SHARED
 
 from ..callers import SEMAPHORE
 from ..checks.history import FROZEN
-from .faults import fail_over
+from .faults import fail_over, lose_and_delay
 
 PLOTS = {}
 _QUICK = {"has_short_cut": True, "has_hints": True, "has_pooler": False}  # polls are few
@@ -67,6 +67,13 @@ def standby_has_nothing(world):
         _fail_over_while_frozen(world, {}, seconds=1)
 
 
+@plot(mixed=False)
+def long_outage(world):
+    """The victim can account for the time only because it keeps finding the server down."""
+    if _victim_works(world, for_another=7):
+        world.deal(fail_over, rows={}, downtime=5)
+
+
 @plot(**_POOL)
 def away_and_forgotten(world):
     """The victim misses the grace, and others use its permit meanwhile."""
@@ -125,3 +132,9 @@ def far_reader(world):
     world.clockwork.run(4)
     for host in near:
         host.resting = True
+
+
+@plot(locks=[(["book"], SHARED)], has_far_host=True, pace=0.05, latency=0.0005, long_turns=0)
+def far_reader_gets_no_reply(world):
+    """So its releases need tombstones, while near readers come and go."""
+    world.deal(lose_and_delay, host=world.hosts[0])

@@ -3,8 +3,10 @@
 import contextlib
 
 from django_redislock.backends.database.exchange import Exchange
+from django_redislock.backends.database.link import Link
 from django_redislock.backends.database.poller import Poller
 from django_redislock.backends.database.rules import Lock
+from django_redislock.backends.database.stored import StoredLock
 from django_redislock.backends.database.table import Table
 
 from ..protections import _in_function
@@ -51,7 +53,7 @@ PROTECTIONS = {
     "release-only-in-the-grace": ("ends_while_away", Lock.unlock, "self.is_recovering and ", ""),
     "released-locks-stay-free": (
         "release_is_lost",
-        Lock._load,
+        StoredLock._load,
         "not in (0, self._epoch_id)",
         "< 0",
     ),
@@ -75,6 +77,13 @@ PROTECTIONS = {
     ),
     "readers-bring-others-along": ("far_asker", Lock._offer, "expires = min(", "return; ("),
     "renewal-is-an-edit": ("far_reader", Exchange._settle, "may_edit=True", "may_edit=False"),
+    "tombstone-is-an-edit": (
+        "far_reader_gets_no_reply",
+        StoredLock._add_tombstone,
+        "self._stored is EMPTY",
+        "True",
+    ),
+    "an-outage-is-accounted-for": ("long_outage", Link.exchange, "isinstance(error, Down)", "0"),
     "poller-waits-for-recovery": (
         "hidden_failover",
         Poller._look_at_holders,

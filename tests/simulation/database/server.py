@@ -4,8 +4,8 @@ import sqlite3
 
 from django_redislock.backends.database.dialects import SQLiteTable
 from django_redislock.backends.database.rules import Lock
+from django_redislock.backends.database.sql import EPOCH, TABLE, WAITERS, Access, Conflict, Result
 from django_redislock.backends.database.sqlite import SET_UP
-from django_redislock.backends.database.table import EPOCH, TABLE, WAITERS, Access, Conflict, Result
 from django_redislock.backends.database.tickets import SECOND, StoredEpoch
 
 PREFIX = "lock:"

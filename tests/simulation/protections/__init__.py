@@ -18,6 +18,31 @@ PROTECTIONS = {
     for module in (core, presence, queue, scripts, servers, vouching)
     for name, protection in module.PROTECTIONS.items()
 }
+# Where a search from 1 would be long: a seed that shows its absence. A search goes on from there.
+FIRST_SEEDS = {
+    "stale-reply": 7,
+    "repeated-unlock": 17,
+    "both-verdicts": 79,
+    "release-in-doubt": 7,
+    "grant-counts-from-request": 18,
+    "renewal-counts-from-request": 7,
+    "answer-again": 10,
+    "rejoin-before-asking": 10,
+    "renew-before-asking": 21,
+    "put-back-carried": 7,
+    "tombstone-left": 17,
+    "tombstone-revoked": 34,
+    "fence-from-clock": 15,
+    "pause-without-info": 13,
+    "look-up": 17,
+    "look-up-is-fresh": 7,
+    "going-on-alone": 15,
+    "busy-is-no-refusal": 25,
+    "lease-rule": 12,
+    "missed-roll-call": 25,
+    "long-silence": 8,
+    "some-records": 10,
+}
 
 
 @contextlib.contextmanager
