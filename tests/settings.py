@@ -4,12 +4,19 @@ No server is named here: the fixtures start their own. A started program gets it
 settings as JSON in LOCK_TEST_SETTINGS.
 """
 
+import atexit
+import gc
 import json
 import os
 
 import pymysql
 
 pymysql.install_as_MySQLdb()  # it needs no compiler
+
+if "LOCK_TEST_SETTINGS" in os.environ:
+    # Tests start hundreds of programs, which would each spend a third of their time on collections.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 SECRET_KEY = "tests"
 ALLOWED_HOSTS = ["testserver", "localhost", "127.0.0.1"]

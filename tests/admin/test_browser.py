@@ -1,10 +1,10 @@
 """The admin in headless Chromium."""
 
+import asyncio
 import contextlib
 import os
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urljoin
 
 import pytest
@@ -28,7 +28,7 @@ from ..support.operations import (
     make_staff,
     record_a_storm,
 )
-from ..support.servers import free_port, require
+from ..support.servers import require
 from ..support.waiting import wait_until
 
 OPERATOR = ("view_lock", "release_lock")
@@ -47,27 +47,32 @@ pytestmark = pytest.mark.usefixtures("server")
 
 
 @pytest.fixture(scope="module")
-def chromium(tmp_path_factory):
-    """The address of one browser window, in which each test opens a tab."""
-    program, port = require(shutil.which("chromium"), "chromium"), free_port()
-    with ThreadPoolExecutor(1) as thread:  # of its own, for Playwright's event loop
-        playwright = thread.submit(lambda: sync_playwright().start()).result()
-        try:
-            thread.submit(
-                playwright.chromium.launch_persistent_context,
-                tmp_path_factory.mktemp("chromium"),
-                executable_path=program,
-                args=[*QUIET, f"--remote-debugging-port={port}"],
-                no_viewport=True,
-            ).result()
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            thread.submit(playwright.stop).result()
+def open_tab():
+    """In one browser window. Playwright's event loop bars the ORM, but only while a tab is open."""
+    found = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    program = require(found, "chromium")
+    with sync_playwright() as playwright:
+        window = playwright.chromium.launch(executable_path=program, args=QUIET).new_context()
+        loop = asyncio.get_running_loop()
+
+        @contextlib.contextmanager
+        def open_tab():
+            asyncio._set_running_loop(loop)
+            try:
+                window.clear_cookies()
+                with window.new_page() as page:
+                    yield page
+            finally:
+                asyncio._set_running_loop(None)
+
+        asyncio._set_running_loop(None)
+        yield open_tab
+        asyncio._set_running_loop(loop)
 
 
 @pytest.fixture
-def visit(live_server, chromium):
-    """Log in with these permissions. Playwright's event loop bars the ORM inside the block."""
+def visit(live_server, open_tab):
+    """Log in with these permissions."""
     expect.set_options(timeout=30_000)
 
     @contextlib.contextmanager
@@ -75,18 +80,15 @@ def visit(live_server, chromium):
         client = Client()
         client.force_login(make_staff("staff", *permissions))
         cookie = {"name": "sessionid", "value": client.session.session_key, "url": live_server.url}
-        with sync_playwright() as playwright:
-            [window] = playwright.chromium.connect_over_cdp(chromium).contexts
-            with window.new_page() as page:
-                errors = []
-                page.on("pageerror", lambda error: errors.append(error))
-                page.set_viewport_size(viewport)
-                window.clear_cookies()
-                window.add_cookies([cookie])
-                page.clock.install()
-                page.goto(live_server.url + at)
-                yield page
-                assert errors == []
+        with open_tab() as page:
+            errors = []
+            page.on("pageerror", lambda error: errors.append(error))
+            page.set_viewport_size(viewport)
+            page.context.add_cookies([cookie])
+            page.clock.install()
+            page.goto(live_server.url + at)
+            yield page
+            assert errors == []
 
     return visit
 
@@ -211,7 +213,6 @@ def test_going_back_never_moves_a_tick_to_another_lock(visit, take):
 
 
 @pytest.mark.slow
-@pytest.mark.versions
 def test_each_way_back_leads_to_the_page_that_was_left(visit, take):
     for number in range(110):
         take(f"order:{number:03}", ttl=600)
@@ -255,7 +256,6 @@ def test_columns_sort(visit, take, threads):
 
 
 @pytest.mark.slow
-@pytest.mark.versions
 def test_a_refresh_changes_the_rows_and_nothing_else(visit, take):
     for number in range(60):
         take(f"order:{number:02}", ttl=600)

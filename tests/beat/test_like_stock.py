@@ -160,8 +160,7 @@ class Story:
         return name, change, soon, fields
 
 
-@pytest.mark.versions
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [pytest.param(SEEDS[0], marks=pytest.mark.versions), *SEEDS[1:]])
 @pytest.mark.slow
 def test_three_of_ours_send_what_one_stock_beat_does(world, seed):
     stock = Story(world, seed, stock=True).play()

@@ -279,6 +279,7 @@ def exit_in_a_transaction():
 def run_alone(function, **databases):
     """Returns how many locks it had as it began to exit."""
     program = f"import django; django.setup(); from {__name__} import *; {function.__name__}()"
+    program += "; import atexit, gc; atexit.unregister(gc.freeze)"  # for an exit as in production
     environment = program_environment(INSTALLED_APPS=[], DATABASES=databases)
     ended = subprocess.run(
         [sys.executable, "-c", program],
