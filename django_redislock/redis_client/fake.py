@@ -7,6 +7,7 @@ servers in the process are left as they are.
 
 from __future__ import annotations
 
+import threading
 import time
 from typing import Any
 
@@ -27,11 +28,23 @@ def _time_command() -> list[bytes]:
 
 
 class _Connection(fakeredis.FakeRedisConnection):
+    """A real socket can be closed while another thread sends. A fake one would crash the sender."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._sending = threading.RLock()
+        super().__init__(*args, **kwargs)
+
+    def send_packed_command(self, *args: Any, **kwargs: Any) -> None:
+        with self._sending:
+            super().send_packed_command(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def disconnect(self, *args: Any, **kwargs: Any) -> None:
+        with self._sending:
+            super().disconnect(*args, **kwargs)  # type: ignore[no-untyped-call]
+
     def _connect(self) -> Any:
         socket: Any = super()._connect()
         socket.time = _time_command
-        # A real socket can be closed while another thread sends. This one's shutdown would raise.
-        socket.shutdown = lambda how: None
         return socket
 
 

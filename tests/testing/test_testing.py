@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from concurrent import futures
 
 import pytest
 from django.test import SimpleTestCase
@@ -16,8 +17,10 @@ from django_redislock import (
     get_lock,
     signals,
 )
+from django_redislock.redis_client import fake, resp
 from django_redislock.testing import fake_locks, held_elsewhere, lose_lease
 
+from ..support.waiting import wait_until
 from ..support.web import taken
 
 
@@ -66,6 +69,17 @@ class TestDecoratedClass(SimpleTestCase):
     def test_the_settings_apply(self):
         with distributed_lock("a"):
             assert get_lock("a").holders[0].ttl == 77
+
+
+def test_a_fake_connection_can_be_closed_while_another_thread_sends(monkeypatch, threads):
+    def close_meanwhile():
+        futures.wait([threads.submit(connection.disconnect)], timeout=0.1)
+        return [b"0", b"0"]
+
+    monkeypatch.setattr(fake, "_time_command", close_meanwhile)
+    connection = fake.fake_pool().make_connection()
+    connection.send_packed_command([resp.pack([(b"TIME",), (b"PING",)])])
+    wait_until(lambda: connection._sock is None)
 
 
 @pytest.mark.parametrize("missing", ["fakeredis", "lupa"])
