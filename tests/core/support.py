@@ -38,6 +38,7 @@ class Rig:
 
     longest_sleep = 0.2
     retired = False
+    most_names_in_an_ask = 100
     can_post = True
 
     def __init__(self):

@@ -74,23 +74,32 @@ def test_a_refused_connection_is_reported_whatever_the_wait(server, threads):
 def test_redis_decides_after_a_stall_that_follows_a_waiters_turn(
     proxy, server, spawn, threads, monkeypatch, kept
 ):
-    holder, backend = start_holder(spawn, CACHES=server.caches), get_backend()
+    backend, claims = get_backend(), []
     post = backend.post
 
     def post_and_stall(shard, make_requests):
         """A waiter claims its whole lease, and doesn't wait for the reply."""
-        if kept:
-            post(shard, make_requests)
-            wait_until(lambda: server.client.pttl("lock:a") > OFFER_LEASE * 1e3)
-        else:
-            make_requests()
-        proxy.stall()
+
+        def make_claim():
+            claims.extend(make_requests())
+            return claims if kept else []
+
+        post(shard, make_claim)
+        if claims:
+            wait_until(lambda: not kept or server.client.pttl("lock:a") > OFFER_LEASE * 1e3)
+            proxy.stall()
+
+    def start_on_an_offer():
+        """None if it had to ask instead, as when its check-in crosses the offer."""
+        holder = start_holder(spawn, CACHES=server.caches)
+        taking = threads.submit(distributed_lock("a", wait=60).acquire)
+        wait_until(lambda: waiters() and get_lock("a").queue[0].waiting_for > 0.3)
+        assert holder.ask() == "released"
+        lease = taking.result(20)
+        return lease if claims else lease.release()
 
     monkeypatch.setattr(backend, "post", post_and_stall)
-    taking = threads.submit(distributed_lock("a", wait=60).acquire)
-    wait_until(lambda: waiters() and get_lock("a").queue[0].waiting_for > 0.3)
-    assert holder.ask() == "released"
-    lease = taking.result(20)
+    lease = wait_until(start_on_an_offer, 60)
     time.sleep(OFFER_LEASE + 1)
     assert not lease.lost
     if not kept:

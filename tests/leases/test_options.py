@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import math
 import weakref
 from datetime import timedelta
@@ -9,6 +10,7 @@ from datetime import timedelta
 import pytest
 
 from django_redislock import InvalidLock, LockBusy, LockUnavailable, distributed_lock, get_lock
+from django_redislock.leases.options import check_options
 from django_redislock.testing import fake_locks, held_elsewhere
 
 from ..support.logs import own_records
@@ -138,3 +140,10 @@ def test_no_on_busy_function_is_kept_for_the_next_lock():
     distributed_lock("a", on_busy=answer)
     del answer
     assert kept() is None
+
+
+def test_the_checks_have_the_same_parameters_and_defaults_as_the_public_function():
+    """They are passed by position, and `@unique` gets its defaults from the checks."""
+    _, *public = inspect.signature(distributed_lock).parameters.values()
+    checked = inspect.signature(check_options).parameters.values()
+    assert [(one.name, one.default) for one in checked] == [(o.name, o.default) for o in public]

@@ -65,7 +65,10 @@ class Nursery:
     def take(self):
         while len(self._servers) < self._size:
             self._servers.append(RedisServer())
-        return self._servers.popleft().grown_up()
+            self._servers[-1].freeze()  # it ages all the same, and dozens that idle add up
+        server = self._servers.popleft()
+        server.thaw()
+        return server.grown_up()
 
     def close(self):
         while self._servers:
