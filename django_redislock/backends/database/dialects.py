@@ -27,7 +27,7 @@ class SQLiteTable(Table):
 
     def take_if_free(self, intent: Intent, epoch_id: int, is_in_line: bool) -> int:
         # With RETURNING, the file would stay locked until this thread had the GIL again.
-        if not self.execute(*self._take_statement(intent, epoch_id)).changed:
+        if not self.execute(*self._take_statement(intent, epoch_id, is_in_line)).changed:
             return 0
         if is_in_line:
             self.leave_line([intent.id])
@@ -58,7 +58,7 @@ class PostgreSQLTable(Table):
     def take_if_free(self, intent: Intent, epoch_id: int, is_in_line: bool) -> int:
         if not epoch_id:  # a process's first request only finds the epoch
             return 0
-        sql, values = self._take_statement(intent, epoch_id)
+        sql, values = self._take_statement(intent, epoch_id, is_in_line)
         sql += ", fence"
         if is_in_line:
             sql = (

@@ -191,7 +191,7 @@ class Poller:
             if id_ in self.waiting:
                 latest = max(one.since for one in (*lock.holders.values(), *lock.waiters.values()))
                 quiet_for = max(lock.now - latest, 0) / SECOND
-                pause = position**2 * _SHORTEST_PAUSE + quiet_for / 20
+                pause = position * (_SHORTEST_PAUSE + quiet_for / 20)
                 return min(pause, _LONGEST_PAUSE_FOR_WAITERS)
         return _LONGEST_PAUSE_FOR_WAITERS
 

@@ -37,6 +37,11 @@ class Access:
     server: str = ""  # SQL for a text that changes in a failover. Without it there are no epochs.
     listen: Callable[[str], None] | None = None  # to a channel, if the connection can get hints
 
+    @property
+    def is_direct(self) -> bool:
+        """Whether it has a PostgreSQL session to itself, which keeps its statements' plans."""
+        return self.listen is not None
+
 
 def placeholders(values: Collection[object]) -> str:
     return ", ".join(["%s"] * len(values))

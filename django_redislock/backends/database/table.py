@@ -298,23 +298,35 @@ class Table:
         """For a lock with an empty row, and nobody ahead. Returns the fence, or 0 if it can't."""
         return 0
 
-    def _take_statement(self, intent: Intent, epoch_id: int) -> tuple[str, list[object]]:
+    def _take_statement(
+        self, intent: Intent, epoch_id: int, is_in_line: bool
+    ) -> tuple[str, list[object]]:
         key = self.key(intent.name)
-        first_in_line = self._first_in_line(line="%s")
+        values: list[object] = [key.id, key.name, new_version(), first_ticket(intent, epoch_id)]
+        values += [lease_of(intent), intent.id]
+        conditions = [self._in_epoch(epoch_id, is_open=True)]
+        if is_in_line:
+            conditions.append(f"COALESCE(({self._first_in_line(line='%s')}), '') IN ('', %s)")
+            values += [key.line, intent.id]
+        else:
+            waiters = f"SELECT 1 FROM {WAITERS} WHERE line = %s AND expires >= {self.now}"
+            conditions.append(f"NOT EXISTS ({waiters})")
+            values.append(key.line)
+        # The statement's last line alone would lock a row that is taken, which is a write. Behind
+        # a pooler, planning one more condition for each lock would cost more than that.
+        if self._access.is_direct:
+            conditions.append(f"NOT EXISTS (SELECT 1 FROM {TABLE} WHERE id = %s AND tickets <> '')")
+            values.append(key.id)
         sql = (
             f"INSERT INTO {TABLE} AS old ({COLUMNS}) "
             f"SELECT %s, %s, %s, %s, {self.now}, {self.now} + %s, %s "
-            f"WHERE {self._in_epoch(epoch_id, is_open=True)} "
-            f"AND COALESCE(({first_in_line}), '') IN ('', %s) "
-            # The last line alone would lock a row that is taken, which is a write.
-            f"AND NOT EXISTS (SELECT 1 FROM {TABLE} WHERE id = %s AND tickets <> '') "
+            f"WHERE {' AND '.join(conditions)} "
             "ON CONFLICT (id) DO UPDATE SET version = excluded.version, "
             f"tickets = excluded.tickets, fence = {self.greatest}(old.fence + 1, excluded.fence), "
             "expires = excluded.expires, holder = excluded.holder "
             f"WHERE old.tickets = '' {self.durably}"
         )
-        row = [key.id, key.name, new_version(), first_ticket(intent, epoch_id)]
-        return sql, [*row, lease_of(intent), intent.id, key.line, intent.id, key.id]
+        return sql, values
 
     def free_if_alone(self, intents: Sequence[Intent]) -> Collection[str]:
         """For holders that are alone in their rows. Returns the ids of those that it has freed."""

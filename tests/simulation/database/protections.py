@@ -35,8 +35,8 @@ PROTECTIONS = {
     "short-cut-keeps-the-line": (
         "crowd",
         Table._take_statement,
-        "IN ('', %s)",
-        "IN ('', %s) IS NOT NULL",
+        "NOT EXISTS ({waiters})",
+        "EXISTS ({waiters}) IS NOT NULL",
     ),
     "holders-come-back": (
         "hidden_failover",
