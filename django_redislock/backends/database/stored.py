@@ -50,7 +50,7 @@ class StoredLock:
         self.name = name
         self.now = now
         self.fence = row.fence
-        self.written_at = row.expires  # of a row that is empty
+        self.written_at = row.expires  # of a row that is empty, and 0 if there is none
         self.is_recovering = now < epoch.opens
         self._epoch_id = epoch.id
         self._first_fence = epoch.opens  # no grant of this epoch has a lower one
@@ -111,7 +111,7 @@ class StoredLock:
         tombstones = self.left if kind == "left" else self.revoked
         tombstones[id_] = end
         self._new_tombstones.setdefault(kind, {})[id_] = end
-        self.needs_whole_row |= self._stored is EMPTY  # there is no text to edit
+        self.needs_whole_row |= not self.written_at  # there is no row to edit
 
     # What is to be written.
 
@@ -140,6 +140,10 @@ class StoredLock:
             for id_, ticket in self._edited.items()
         ]
         return edits + [self._edit_for_tombstones(kind) for kind in self._new_tombstones]
+
+    def edited_until(self) -> int:
+        """Not for tombstones, as the row's expiry may be a holder's own (see `first_ticket`)."""
+        return max((ticket.expires for ticket in self._edited.values()), default=0)
 
     def _edit_for_tombstones(self, kind: _Kind) -> Edit:
         """It puts the new ones ahead of any others, whichever those are by now."""

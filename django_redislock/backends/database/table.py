@@ -21,6 +21,7 @@ from ...utils.text import from_bytes, to_bytes
 from .rules import FRONT_OF_LINE, Lock
 from .sql import COLUMNS, EPOCH, TABLE, WAITERS, Access, Conflict, placeholders
 from .tickets import (
+    EMPTY,
     SECOND,
     WAITER_LEASE,
     Row,
@@ -265,9 +266,9 @@ class Table:
         A holder that is far away would lose every race for the whole row. This it can't lose.
         """
         edits = lock.as_edits()
-        row = lock.as_row()
-        edited = "REPLACE(" * len(edits) + "tickets" + ", %s, %s)" * len(edits)
-        all_are_there = " AND ".join(["REPLACE(tickets, %s, '') <> tickets"] * len(edits))
+        text = f"COALESCE(NULLIF(tickets, ''), '{to_json(EMPTY)}')"
+        edited = "REPLACE(" * len(edits) + text + ", %s, %s)" * len(edits)
+        all_are_there = " AND ".join([f"REPLACE({text}, %s, '') <> {text}"] * len(edits))
         sql = (
             f"UPDATE {TABLE} SET version = %s, tickets = {edited}, holder = '', "
             f"fence = {self.greatest}(fence, %s), expires = {self.greatest}(expires, %s) "
@@ -275,9 +276,9 @@ class Table:
         )
         values = [
             new_version(),
-            *(text for edit in edits for text in edit),
-            row.fence,
-            row.expires,
+            *(part for edit in edits for part in edit),
+            lock.fence,
+            lock.edited_until(),
             self.key(lock.name).id,
             *(edit.old for edit in edits),
         ]

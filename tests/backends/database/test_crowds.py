@@ -124,6 +124,26 @@ def test_an_edit_fails_if_its_own_ticket_has_changed(use_database, kind):
 
 
 @pytest.mark.parametrize("kind", stores())
+@pytest.mark.parametrize("was_held", [False, True])
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_tombstone_gets_in_whatever_has_become_of_the_row(use_database, kind, was_held, is_held):
+    """Else a far caller that has given up would keep its process's renewals waiting."""
+    use_database(kind)
+    run = get_backend()._store.run
+    lock = distributed_lock("a", ttl=60)
+    lock.acquire().release()
+    with lock if was_held else contextlib.nullcontext():
+        [withdrawn] = run(lambda table: table.read(["a"]))
+    withdrawn.unlock(Intent("late", "a", Terms(SHARED, 60, ""), "leaving", tombstone=True))
+    with lock if is_held else contextlib.nullcontext():
+        assert not withdrawn.needs_whole_row
+        assert run(lambda table: table.read(()) or table.edit(withdrawn))
+        assert [0 < one.holders[0].expires_in <= 60 for one in list_locks()] == [True] * is_held
+    assert "late" in run(lambda table: table.read(["a"]))[0].left
+    assert is_free()
+
+
+@pytest.mark.parametrize("kind", stores())
 def test_a_grant_that_slips_in_before_its_tombstone_does_not_count(use_database, kind):
     use_database(kind)
     run = get_backend()._store.run

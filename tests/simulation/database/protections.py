@@ -80,7 +80,7 @@ PROTECTIONS = {
     "tombstone-is-an-edit": (
         "far_reader_gets_no_reply",
         StoredLock._add_tombstone,
-        "self._stored is EMPTY",
+        "not self.written_at",
         "True",
     ),
     "an-outage-is-accounted-for": ("long_outage", Link.exchange, "isinstance(error, Down)", "0"),
