@@ -120,6 +120,8 @@ async def _acquire(
     """One ticket waits its turn. Several are left as they are unless all are free."""
     keeper = caller.keeper
     ticket = tickets[0]
+    # This may begin long after the wait has ended: in a second chance, or late in a long list.
+    overtime_ends = max(caller.give_up_at, keeper.clock()) + _OVERTIME
     failures = 0
     while True:
         news = _news_of(ticket)
@@ -141,6 +143,8 @@ async def _acquire(
         else:
             failures = 0
             _raise_if_refused(outcome, ticket.name, left)
+            if keeper.clock() > overtime_ends:
+                _raise_if_undecided(outcome, ticket.name)
             pause = _pause_after_reply(outcome, ticket, left)
         if pause:
             await _sleep(keeper, ticket, news, pause, caller.port)
@@ -190,12 +194,17 @@ def _raise_if_refused(reply: Reply, name: str, left: float) -> None:
         raise LockBusy(
             f"Lock {name!r} can't be resumed yet: its sender's transaction is open.", name=name
         )
-    if verdict != "queued" and left < -_OVERTIME:
-        awaited = reply.awaited or "a process that may hold it"
-        reason = f"the server has lost its data, and is waiting to hear from {awaited}"
-        if verdict == "granted":
-            reason = "the server takes longer to answer than the ttl allows"
-        raise LockUnavailable(f"Lock {name!r} can't be granted yet: {reason}.", name=name)
+
+
+def _raise_if_undecided(reply: Reply, name: str) -> None:
+    verdict = _verdict_of(reply)
+    if verdict == "queued":
+        return
+    awaited = reply.awaited or "a process that may hold it"
+    reason = f"the server has lost its data, and is waiting to hear from {awaited}"
+    if verdict == "granted":
+        reason = "the server takes longer to answer than the ttl allows"
+    raise LockUnavailable(f"Lock {name!r} can't be granted yet: {reason}.", name=name)
 
 
 def _verdict_of(reply: Reply) -> Verdict:

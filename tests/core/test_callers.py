@@ -156,6 +156,13 @@ def test_a_try_outstays_the_grace_while_the_lock_may_be_free(rig, verdict, detai
     assert (set(rig.sleeps), rig.now) == ({0.25}, START + GRACE + TIMEOUT + 0.25)
 
 
+def test_a_try_that_begins_long_after_the_wait_has_ended_gets_the_same_overtime(rig):
+    expect(rig, "again", *["recovering"] * 100)
+    with pytest.raises(LockUnavailable):
+        take(rig, -20)
+    assert rig.now == START + GRACE + TIMEOUT + 0.25
+
+
 def test_grants_that_all_come_too_late_end_in_an_error(rig):
     rig.round_trip = 1
     with pytest.raises(LockUnavailable, match="longer to answer than the ttl"):

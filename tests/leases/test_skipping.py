@@ -36,6 +36,15 @@ def test_so_is_that_of_one_that_is_connected_and_no_longer_renews(server, spawn)
     assert run() == "ran"
 
 
+@pytest.mark.slow
+def test_a_flush_late_in_that_wait_is_no_outage(server, spawn, threads):
+    start_holder(spawn, options={"ttl": 25}).kill()
+    job = threads.submit(run)
+    wait_until(lambda: get_lock("a").holders[0].expires_in < 17, 30)
+    server.client.flushall()
+    assert job.result() == "ran"
+
+
 def test_a_lease_that_outlasts_both_wait_and_ttl_is_an_error(server, spawn):
     start_holder(spawn, options={"ttl": 600}).kill()
     with pytest.raises(LockBusy, match="neither done nor skipped"):
